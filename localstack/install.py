@@ -1,0 +1,93 @@
+#!/usr/bin/env python3
+"""Installs servers and tools under one cache folder, from conda-forge and PyPI.
+
+    localstack/install.py NAME [conda:]PACKAGE...   install a set of tools; print its bin folder
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+HOME = Path(os.environ.get("HOPGATE_STACK_HOME") or CACHE / "hopgate").resolve()
+LOCALSTACK = HOME / "localstack"
+CONSTRAINTS = Path(__file__).resolve().with_name("constraints.txt")
+PYTHON = ["python=3.13", "pip"]
+SOLVE_AND_INSTALL = """
+import asyncio, sys, rattler
+async def main(prefix, cache, *specs):
+    gateway = rattler.Gateway(cache_dir=cache)
+    here = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], specs, gateway, virtual_packages=here)
+    await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def once(folder: Path, recipe: list[str], build: Callable[[], None]) -> Path:
+    """Builds the folder unless a finished build of the same recipe is there."""
+    marker = folder / ".installed"
+    digest = hashlib.sha256("\n".join(recipe).encode()).hexdigest()
+    if not marker.exists() or marker.read_text() != digest:
+        print(f"Installing {folder.name} in {folder.parent}", file=sys.stderr)
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            build()
+        except subprocess.CalledProcessError:
+            sys.exit(f"error: {folder.name} could not be installed; the cause is above.")
+        marker.write_text(digest)
+    return folder
+
+
+def pip(python: str | Path, *arguments: str | Path) -> None:
+    quiet = ["--quiet", "--disable-pip-version-check"]
+    env = {**os.environ, "PIP_ROOT_USER_ACTION": "ignore"}
+    command = [python, "-m", "pip", "install", *quiet, *arguments]
+    subprocess.run(command, env=env, stdout=sys.stderr, check=True)
+
+
+def conda(prefix: Path, specs: list[str]) -> None:
+    solver, package = HOME / "rattler", "py-rattler==0.30.0"
+    once(solver, [package, sys.version], lambda: pip(sys.executable, "--target", solver, package))
+    subprocess.run(
+        [sys.executable, "-c", SOLVE_AND_INSTALL, prefix, HOME / "packages", *specs],
+        env={**os.environ, "PYTHONPATH": str(solver)},
+        stdout=sys.stderr,
+        check=True,
+    )
+
+
+def environment(folder: Path, specs: list[str], pip_arguments: list[str], pins: str = "") -> Path:
+    def build() -> None:
+        conda(folder, specs + (PYTHON if pip_arguments else []))
+        if pip_arguments:
+            (folder / "pins.txt").write_text(pins)
+            pip(folder / "bin/python", "--constraint", folder / "pins.txt", *pip_arguments)
+
+    return once(folder, [*specs, *pip_arguments, pins], build)
+
+
+def rabbitmq(version: str) -> Path:
+    return environment(HOME / f"rabbitmq-{version}", [f"rabbitmq-server={version}"], [])
+
+
+def localstack() -> Path:
+    """The Python that has LocalStack. 4.14.0 is the last release that needs no account."""
+    extras = ["moto-ext", "aws-sam-translator", "jsonpath-ng"]
+    packages = ["localstack-core[base-runtime]==4.14.0", *extras]
+    return environment(LOCALSTACK, [], packages, CONSTRAINTS.read_text()) / "bin/python"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    wanted = sys.argv[2:]
+    from_conda = [name.removeprefix("conda:") for name in wanted if name.startswith("conda:")]
+    from_pypi = [name for name in wanted if not name.startswith("conda:")]
+    print(environment(HOME / sys.argv[1], from_conda, from_pypi) / "bin")

@@ -1,0 +1,108 @@
+//! The broker's side of a session: deliveries in, acks out, and the readings that a share needs.
+//! Each runs beside the session's loop, which therefore never waits for the broker.
+
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail};
+use tokio::{
+    sync::{mpsc, watch},
+    time::sleep,
+};
+
+use super::{Gateway, locked, route::Route};
+use crate::{
+    flow::{Ack, Share},
+    rabbitmq::{Delivery, Held, Inlet},
+};
+
+pub const BACKLOG_EVERY: Duration = Duration::from_millis(200);
+const COUNTERS_EVERY: Duration = Duration::from_secs(1);
+
+/// Consumes with the prefetch that `wanted` says, which may be zero, until `wanted` is dropped.
+/// `deliveries` closes after the last one. The prefetch bounds that channel.
+pub async fn consume(
+    gateway: &Gateway,
+    route: &Route,
+    inlet: &Inlet,
+    mut wanted: watch::Receiver<u16>,
+    deliveries: mpsc::UnboundedSender<(Delivery, Held)>,
+) -> anyhow::Result<Infallible> {
+    let pass_on = |delivery: Delivery| {
+        let held = gateway.buffered.hold(delivery.raw.head.len() + delivery.raw.body.len());
+        let _ = deliveries.send((delivery, held));
+    };
+    while let Ok(prefetch) = wanted.wait_for(|prefetch| *prefetch > 0).await.map(|prefetch| *prefetch) {
+        if wanted.has_changed().is_err() {
+            break;
+        }
+        let mut consumer = inlet.consume(&route.queue, prefetch, route.as_take().is_some()).await?;
+        let tag = consumer.tag();
+        let forward = async {
+            while let Some(delivery) = consumer.next().await? {
+                pass_on(delivery);
+            }
+            anyhow::Ok(())
+        };
+        {
+            let mut forward = pin!(forward);
+            tokio::select! {
+                ended = &mut forward => {
+                    ended?;
+                    bail!("RabbitMQ cancelled the consumer; the queue may have been deleted");
+                }
+                _ = wanted.changed() => {}
+            }
+            if route.cancels() {
+                tokio::try_join!(inlet.cancel(tag), forward)?;
+                continue;
+            }
+        }
+        // What still arrives is never acked, and returns to the queue when the channel closes.
+        drop(deliveries);
+        while consumer.next().await?.is_some() {}
+        bail!("RabbitMQ cancelled the consumer");
+    }
+    drop(deliveries);
+    std::future::pending().await
+}
+
+pub async fn acknowledge(inlet: &Inlet, mut acks: mpsc::UnboundedReceiver<Ack>) -> anyhow::Result<()> {
+    while let Some(ack) = acks.recv().await {
+        inlet.ack(ack).await.context("cannot ack")?;
+    }
+    Ok(())
+}
+
+pub async fn meter(gateway: &Gateway, queue: &str, share: Option<&Mutex<Share>>) -> anyhow::Result<Infallible> {
+    let Some(share) = share else {
+        return std::future::pending().await;
+    };
+    let counters = async {
+        loop {
+            // A share whose counters are stale takes nothing, and the follower logs the cause.
+            if let Ok(Some(info)) = gateway.broker.management.queue(queue).await {
+                let stats = info.message_stats;
+                let delivered = (stats.deliver_get, stats.deliver_get_details.rate);
+                locked(share).counters((stats.publish, stats.publish_details.rate), delivered, Instant::now());
+            }
+            sleep(COUNTERS_EVERY).await;
+        }
+    };
+    let backlog = async {
+        let inlet = gateway.broker.admin.inlet().await?;
+        loop {
+            let counts = inlet.counts(queue).await?;
+            // A quorum queue that is slow to answer reports zeros; a share has old consumers.
+            if counts.consumers > 0 {
+                locked(share).backlog(counts.ready, Instant::now());
+            }
+            sleep(BACKLOG_EVERY).await;
+        }
+    };
+    tokio::select! { never = counters => never, failed = backlog => failed }
+}

@@ -1,0 +1,58 @@
+//! What makes two deliveries the same message.
+
+use std::hash::{Hash, Hasher};
+
+use super::Key;
+use crate::message::{Message, Property};
+
+/// A digest of a message's id and content. It is cryptographic, because a collision loses a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity(u128);
+
+/// Collects the bytes that `Hash` produces, which delimit every field.
+struct Collector(Vec<u8>);
+
+impl Hasher for Collector {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        unreachable!("only the collected bytes are used")
+    }
+}
+
+fn digest(parts: impl Hash, body: &[u8]) -> u128 {
+    let mut collector = Collector(Vec::with_capacity(256));
+    parts.hash(&mut collector);
+    let mut digest = [0; 16];
+    digest.copy_from_slice(&blake3::Hasher::new().update(&collector.0).update(body).finalize().as_bytes()[..16]);
+    u128::from_le_bytes(digest)
+}
+
+impl Identity {
+    /// `None` for a message without an id, which is never merged with another. Without `content`,
+    /// the id alone counts, but still not across routing keys or rounds of a dead-letter loop.
+    pub fn of(message: &Message, key: &Key, content: bool) -> Option<Self> {
+        let id = Some(key.of(message)).filter(|id| !id.is_empty())?;
+        let sent = (id, &message.exchange, &message.routing_key);
+        // These say what a message is. A producer's retry may well change the timestamp.
+        let meaning =
+            [Property::Type, Property::CorrelationId, Property::ReplyTo].map(|property| message.property(property));
+        Some(Self(match content {
+            true => digest((sent, meaning, &message.headers), &message.body),
+            false => digest((sent, message.header("x-death")), &[]),
+        }))
+    }
+
+    /// Stands in for an id, so that AWS merges retries of one request and nothing else.
+    pub fn unique() -> Self {
+        Self(fastrand::u128(..))
+    }
+
+    /// An id for this message on its way to these destinations, so that a mirror copy cannot
+    /// cancel the live message.
+    pub fn delivery_id(self, destinations: impl Hash) -> String {
+        format!("{:032x}", digest((self, destinations), &[]))
+    }
+}

@@ -1,0 +1,18 @@
+//! The pipeline's decisions about pace: batching, acks, retries and the circuit breaker.
+
+mod batcher;
+mod breaker;
+pub mod duration;
+mod lanes;
+mod ledger;
+mod limit;
+mod retry;
+mod share;
+
+pub use batcher::Batcher;
+pub use breaker::{Breaker, BreakerSettings, BreakerState, Permit};
+pub use lanes::Lanes;
+pub use ledger::{Ack, Ledger};
+pub use limit::Limit;
+pub use retry::{Budget, RetrySettings};
+pub use share::Share;

@@ -1,0 +1,53 @@
+//! hopgate moves a running system from RabbitMQ to Amazon SNS and SQS, one queue at a time.
+//!
+//! Each module imports only from the groups above its own.
+
+// Decisions: no I/O, and time is an argument.
+pub mod assess;
+pub mod attribute;
+pub mod contract;
+pub mod envelope;
+pub mod export;
+pub mod flow;
+pub mod mapping;
+pub mod message;
+pub mod plan;
+pub mod routing;
+pub mod topology;
+
+// Thin adapters.
+pub mod aws;
+pub mod rabbitmq;
+
+// The work.
+pub mod bridge;
+pub mod migrate;
+
+// What people see.
+pub mod admin;
+pub mod cli;
+
+/// Seconds since 1970.
+pub fn unix_time() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// Lets serde store a type as the text that its `Display` and `FromStr` agree on.
+macro_rules! as_text {
+    ($name:ty) => {
+        impl TryFrom<String> for $name {
+            type Error = String;
+
+            fn try_from(text: String) -> Result<Self, String> {
+                text.parse()
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(value: $name) -> Self {
+                value.to_string()
+            }
+        }
+    };
+}
+pub(crate) use as_text;

@@ -1,0 +1,273 @@
+//! Exchanges, queues and bindings. The applied state stores these same types, so a key that is
+//! added here needs a default.
+
+use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    contract::SNS_MAX_BYTES,
+    envelope::OrderBy,
+    flow::duration,
+    routing::{HeaderRule, Match, Rule, Scalar},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub prefix: String,
+    pub exchanges: BTreeMap<String, Exchange>,
+    pub queues: BTreeMap<String, Queue>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Exchange {
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    /// Stands for the RabbitMQ name in AWS names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order_by: Option<OrderBy>,
+    #[serde(default)]
+    pub inbound: bool,
+    #[serde(default)]
+    pub producers: Producers,
+    /// The exchanges that feed this one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bindings: Vec<Binding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alternate: Option<String>,
+    /// The largest message that its topic takes.
+    #[serde(default = "Exchange::default_size", with = "super::size")]
+    pub max_message_size: u64,
+}
+
+impl Exchange {
+    pub fn new(kind: Kind) -> Self {
+        Self {
+            kind,
+            name: None,
+            order_by: None,
+            inbound: false,
+            producers: Producers::default(),
+            bindings: Vec::new(),
+            alternate: None,
+            max_message_size: Self::default_size(),
+        }
+    }
+
+    pub fn default_size() -> u64 {
+        SNS_MAX_BYTES as u64
+    }
+
+    pub fn order(&self) -> Option<&OrderBy> {
+        self.order_by.as_ref().filter(|order| **order != OrderBy::None)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Queue {
+    pub stage: Stage,
+    /// Stands for the RabbitMQ name in AWS names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub bindings: Vec<Binding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub order_by: Option<OrderBy>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pin_headers: Vec<String>,
+    /// Vouches that a queue with a TTL, a dead-letter exchange and no consumer is not a wait queue.
+    pub consumed: bool,
+    pub max_receives: u32,
+    #[serde(with = "duration")]
+    pub visibility_timeout: Duration,
+    #[serde(with = "duration")]
+    pub retention: Duration,
+}
+
+impl Queue {
+    pub const MAX_RETENTION: Duration = Duration::from_secs(14 * 24 * 3600);
+    pub const MIN_RETENTION: Duration = Duration::from_secs(60);
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            stage: Stage::RabbitMq,
+            name: None,
+            bindings: Vec::new(),
+            order_by: None,
+            pin_headers: Vec::new(),
+            consumed: false,
+            max_receives: 10,
+            visibility_timeout: Duration::from_secs(30),
+            retention: Self::MAX_RETENTION,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Binding {
+    pub exchange: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    #[serde(rename = "match", skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Match>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub headers: Option<BTreeMap<String, Scalar>>,
+}
+
+impl Binding {
+    pub fn new(exchange: &str, rule: &Rule) -> Self {
+        let (key, mode, headers) = match rule {
+            Rule::Fanout => (None, None, None),
+            Rule::Headers(rule) => (None, Some(rule.mode), Some(rule.headers.clone())),
+            _ => (Some(rule.key().into()), None, None),
+        };
+        Self { exchange: exchange.into(), key, mode, headers }
+    }
+
+    /// What the binding means on an exchange of this type.
+    pub fn rule(&self, kind: &Kind) -> Rule {
+        let key = || self.key.clone().unwrap_or_default();
+        match kind {
+            Kind::Fanout => Rule::Fanout,
+            Kind::Direct => Rule::Direct(key()),
+            Kind::Topic => Rule::Topic(key()),
+            Kind::Headers => {
+                Rule::Headers(HeaderRule::new(self.mode.unwrap_or_default(), self.headers.clone().unwrap_or_default()))
+            }
+            Kind::Plugin(_) => Rule::Plugin(key()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Kind {
+    Direct,
+    Topic,
+    Fanout,
+    Headers,
+    Plugin(String),
+}
+
+impl FromStr for Kind {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "direct" => Ok(Self::Direct),
+            "topic" => Ok(Self::Topic),
+            "fanout" => Ok(Self::Fanout),
+            "headers" => Ok(Self::Headers),
+            plugin if plugin.starts_with("x-") => Ok(Self::Plugin(text.into())),
+            _ => Err(format!(
+                "{text:?} is not an exchange type\nwrite direct, topic, fanout, headers, or a plugin's x-… type"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Direct => "direct",
+            Self::Topic => "topic",
+            Self::Fanout => "fanout",
+            Self::Headers => "headers",
+            Self::Plugin(name) => name,
+        })
+    }
+}
+
+crate::as_text!(Kind);
+
+/// Where an exchange's producers publish.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Producers {
+    #[default]
+    RabbitMq,
+    Native,
+}
+
+/// How far a queue has moved. Later stages compare greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Stage {
+    RabbitMq,
+    Mirror,
+    /// From 1 to 100 per cent.
+    Share(u8),
+    Sqs,
+}
+
+impl Stage {
+    pub const FULL: Self = Self::Share(100);
+}
+
+impl FromStr for Stage {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let percent = text.strip_suffix('%').and_then(|number| number.trim().parse().ok());
+        match (text.to_lowercase().as_str(), percent) {
+            ("rabbitmq", _) => Ok(Self::RabbitMq),
+            ("mirror", _) => Ok(Self::Mirror),
+            ("sqs", _) => Ok(Self::Sqs),
+            (_, Some(percent @ 1..=100)) => Ok(Self::Share(percent)),
+            _ => Err(format!("{text:?} is not a stage\nwrite rabbitmq, mirror, a whole share from 1% to 100%, or sqs")),
+        }
+    }
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::RabbitMq => f.write_str("rabbitmq"),
+            Self::Mirror => f.write_str("mirror"),
+            Self::Share(percent) => write!(f, "{percent}%"),
+            Self::Sqs => f.write_str("sqs"),
+        }
+    }
+}
+
+crate::as_text!(Stage);
+
+impl Layout {
+    /// Bindings as rules by exchange, each once and in the order written.
+    pub fn rules<'a>(&self, bindings: &'a [Binding]) -> BTreeMap<&'a str, Vec<Rule>> {
+        let mut seen = std::collections::HashSet::new();
+        let mut rules: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for binding in bindings {
+            let rule = binding.rule(&self.exchanges[&binding.exchange].kind);
+            if seen.insert((&binding.exchange, rule.clone())) {
+                rules.entry(binding.exchange.as_str()).or_default().push(rule);
+            }
+        }
+        rules
+    }
+
+    /// The key that orders a queue: its own, or else that of its exchanges.
+    pub fn order<'a>(&'a self, queue: &'a Queue) -> Option<&'a OrderBy> {
+        match &queue.order_by {
+            Some(OrderBy::None) => None,
+            Some(own) => Some(own),
+            None => queue.bindings.iter().find_map(|binding| self.exchanges[&binding.exchange].order()),
+        }
+    }
+
+    /// Whether the queue is FIFO in a way that no one topic can feed.
+    pub fn orders_alone(&self, queue: &Queue) -> bool {
+        let differs = |binding: &Binding| {
+            binding.exchange != queue.bindings[0].exchange
+                || self.exchanges[&binding.exchange].order() != self.order(queue)
+        };
+        self.order(queue).is_some() && queue.bindings.iter().any(differs)
+    }
+}

@@ -1,0 +1,317 @@
+//! The checks that need more than one value.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    time::Duration,
+};
+
+use super::{Binding, Fault, Kind, Layout, Mapping, Paths, Producers, Queue, Stage, suggest};
+use crate::{
+    attribute,
+    contract::{SNS_MAX_BYTES, SQS_MAX_BYTES, is_name_char},
+    envelope::FREE_ATTRIBUTES,
+};
+
+const MAX_AMQP_TEXT: usize = 255;
+const MAX_PREFIX: usize = 40;
+/// Keeps a binding well inside one AMQP frame.
+const MAX_BINDING_BYTES: usize = 16 * 1024;
+
+/// A fault, with the keys that lead to it.
+type Checked = Result<(), (Vec<String>, Fault)>;
+
+fn fail(path: &[&str], cause: impl Into<String>, remedy: impl Into<String>) -> Checked {
+    Err((path.iter().map(|&step| step.into()).collect(), Fault::new(cause, remedy)))
+}
+
+pub(super) fn mapping(mapping: &Mapping) -> Checked {
+    settings(mapping)?;
+    layout(&mapping.layout)
+}
+
+pub(super) fn layout(layout: &Layout) -> Checked {
+    for (name, exchange) in &layout.exchanges {
+        named(["exchanges", name], exchange.name.as_deref())?;
+        bindings(layout, ["exchanges", name], &exchange.bindings)?;
+        if !(SNS_MAX_BYTES..=SQS_MAX_BYTES).contains(&(exchange.max_message_size as usize)) {
+            fail(
+                &["exchanges", name, "max_message_size"],
+                "this is outside what hopgate sets on a topic",
+                "use 256 KiB to 1 MiB",
+            )?;
+        }
+        if let Some(alternate) = &exchange.alternate {
+            known_exchange(layout, &["exchanges", name, "alternate"], alternate)?;
+        }
+    }
+    for (name, spec) in &layout.queues {
+        named(["queues", name], spec.name.as_deref())?;
+        bindings(layout, ["queues", name], &spec.bindings)?;
+        queue(name, spec)?;
+    }
+    pins(layout)?;
+    collisions(layout)?;
+    stages(layout)
+}
+
+fn settings(mapping: &Mapping) -> Checked {
+    let (prefix, gateway) = (&mapping.layout.prefix, &mapping.gateway);
+    if prefix.len() > MAX_PREFIX || !prefix.chars().all(is_name_char) {
+        return fail(
+            &["aws", "prefix"],
+            "AWS names cannot start with this",
+            format!("use up to {MAX_PREFIX} letters, digits, - and _"),
+        );
+    }
+    if mapping
+        .aws
+        .region
+        .as_ref()
+        .is_some_and(|region| region.is_empty() || !region.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-')))
+    {
+        return fail(&["aws", "region"], "this is not a region", "write it like eu-west-1");
+    }
+    for (path, value) in [
+        (&["rabbitmq", "timeout"][..], mapping.rabbitmq.timeout),
+        (&["aws", "connect_timeout"], mapping.aws.connect_timeout),
+        (&["aws", "attempt_timeout"], mapping.aws.attempt_timeout),
+        (&["gateway", "retry", "initial"], gateway.retry.initial),
+        (&["gateway", "retry", "max"], gateway.retry.max),
+        (&["gateway", "breaker", "open_for"], gateway.breaker.open_for),
+        (&["gateway", "breaker", "slow_call"], gateway.breaker.slow_call),
+        (&["gateway", "dedup", "window"], gateway.dedup.window),
+    ] {
+        if value.is_zero() {
+            return fail(path, "this cannot be zero", "give a longer time, or leave the key out");
+        }
+    }
+    if mapping.rabbitmq.tls.cert_file.is_some() != mapping.rabbitmq.tls.key_file.is_some() {
+        return fail(
+            &["rabbitmq", "tls"],
+            "a client certificate needs its key",
+            "give both cert_file and key_file, or neither",
+        );
+    }
+    let bucket_name = |name: &String| {
+        (3..=63).contains(&name.len()) && name.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '.'))
+    };
+    if !mapping.aws.bucket.iter().all(bucket_name) {
+        return fail(
+            &["aws", "bucket"],
+            "this is not a bucket's name",
+            "write the name alone, without s3:// or a path",
+        );
+    }
+    if !gateway.breaker.can_open() {
+        return fail(
+            &["gateway", "breaker", "window"],
+            "the window holds fewer calls than min_calls",
+            "widen it, or lower min_calls",
+        );
+    }
+    Ok(())
+}
+
+fn amqp_text(path: &[&str], text: &str) -> Checked {
+    if text.len() > MAX_AMQP_TEXT || text.contains('\0') {
+        return fail(
+            path,
+            format!("AMQP allows {MAX_AMQP_TEXT} bytes here, and no NUL"),
+            "write it as the broker has it",
+        );
+    }
+    Ok(())
+}
+
+fn named(path: [&str; 2], aws_name: Option<&str>) -> Checked {
+    amqp_text(&path, path[1])?;
+    if path[1].is_empty() {
+        return fail(
+            &path,
+            "the name is empty",
+            "remove it; a queue fed through the default exchange needs no bindings",
+        );
+    }
+    if path[1].starts_with("hopgate.") {
+        return fail(&path, "names that start with \"hopgate.\" are hopgate's own", "remove it from the mapping");
+    }
+    if aws_name.is_some_and(|name| name.is_empty() || !name.chars().all(is_name_char)) {
+        return fail(
+            &[path[0], path[1], "name"],
+            "AWS does not allow this name",
+            "use letters, digits, - and _; hopgate adds .fifo itself",
+        );
+    }
+    Ok(())
+}
+
+fn known_exchange(layout: &Layout, path: &[&str], name: &str) -> Checked {
+    match name {
+        _ if layout.exchanges.contains_key(name) => Ok(()),
+        "" | "amq.default" => {
+            fail(path, "nothing is bound to the default exchange", "remove this; a work queue needs no bindings")
+        }
+        _ => {
+            let remedy = suggest(
+                name,
+                layout.exchanges.keys().map(String::as_str),
+                "add it under exchanges:, with its type".into(),
+            );
+            fail(path, format!("the exchange {name:?} is not in the mapping"), remedy)
+        }
+    }
+}
+
+fn bindings(layout: &Layout, owner: [&str; 2], bindings: &[Binding]) -> Checked {
+    for (index, binding) in bindings.iter().enumerate() {
+        let index = index.to_string();
+        let at = |key| [owner[0], owner[1], "bindings", &index, key];
+        known_exchange(layout, &at("exchange"), &binding.exchange)?;
+        let kind = &layout.exchanges[&binding.exchange].kind;
+        let about = || format!("{:?} is a {kind} exchange", binding.exchange);
+        amqp_text(&at("key"), binding.key.as_deref().unwrap_or_default())?;
+        match (kind, &binding.key, &binding.headers) {
+            (Kind::Headers, _, None) => {
+                fail(&at("key"), about() + ", and this binding has no headers", "add headers: {name: value}")?
+            }
+            (Kind::Headers, _, Some(headers)) => {
+                headers.keys().try_for_each(|name| amqp_text(&at("headers"), name))?;
+                if headers.contains_key("x-match") {
+                    fail(&at("headers"), "x-match is not a header", "write it beside headers:, as in match: any")?;
+                }
+                if serde_json::json!(headers).to_string().len() > MAX_BINDING_BYTES {
+                    fail(
+                        &at("headers"),
+                        format!("these headers are over {MAX_BINDING_BYTES} bytes"),
+                        "bind on fewer or shorter values",
+                    )?;
+                }
+            }
+            _ if binding.headers.is_some() || binding.mode.is_some() => {
+                fail(
+                    &at("headers"),
+                    about() + ", which ignores headers",
+                    "remove match: and headers:, or correct the exchange's type",
+                )?;
+            }
+            (Kind::Direct | Kind::Topic, None, _) => fail(
+                &at("key"),
+                about() + ", and this binding has no key",
+                r#"add key:, or key: "" for the empty key"#,
+            )?,
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn queue(name: &str, queue: &Queue) -> Checked {
+    let at = |key| ["queues", name, key];
+    if !(1..=1000).contains(&queue.max_receives) {
+        return fail(&at("max_receives"), "SQS does not allow this count", "use 1 to 1000");
+    }
+    if !(Queue::MIN_RETENTION..=Queue::MAX_RETENTION).contains(&queue.retention) {
+        return fail(&at("retention"), "SQS does not allow this retention", "use 1m to 14d");
+    }
+    if queue.visibility_timeout > Duration::from_secs(12 * 3600) || queue.visibility_timeout.subsec_nanos() > 0 {
+        return fail(&at("visibility_timeout"), "SQS does not allow this timeout", "use whole seconds, up to 12h");
+    }
+    match queue.pin_headers.iter().find(|header| !attribute::suits_header(header)) {
+        Some(header) => fail(
+            &at("pin_headers"),
+            format!("a header named {header:?} cannot be an attribute: AWS forbids the name, or it is taken"),
+            "remove it; consumers find that header in hopgate_amqp",
+        ),
+        None => Ok(()),
+    }
+}
+
+/// One SNS entry serves all the queues of an exchange, so their pins share its attributes.
+fn pins(layout: &Layout) -> Checked {
+    let mut by_exchange: BTreeMap<&str, BTreeSet<&String>> = BTreeMap::new();
+    for (name, queue) in &layout.queues {
+        let shared = queue.bindings.iter().map(|binding| {
+            let pinned = by_exchange.entry(&binding.exchange).or_default();
+            pinned.extend(&queue.pin_headers);
+            pinned.len()
+        });
+        let most = shared.chain([queue.pin_headers.len()]).max().unwrap_or_default();
+        if most > FREE_ATTRIBUTES {
+            let remedy = format!("pin at most {FREE_ATTRIBUTES} among all the queues of an exchange");
+            return fail(
+                &["queues", name, "pin_headers"],
+                format!("{most} pinned headers do not fit in a message's attributes"),
+                remedy,
+            );
+        }
+    }
+    Ok(())
+}
+
+fn collisions(layout: &Layout) -> Checked {
+    let exchanges = layout.exchanges.keys().map(|name| (["exchanges", name], layout.exchange_claims(name)));
+    let queues = layout.queues.keys().map(|name| (["queues", name], layout.queue_claims(name)));
+    let mut owners = HashMap::new();
+    for (path, claims) in exchanges.chain(queues) {
+        for claim in claims {
+            if let Some(other) = owners.insert(claim.clone(), path[1]) {
+                let (service, aws_name) = claim;
+                return fail(
+                    &path,
+                    format!("{other:?} and {:?} would both be {aws_name:?} in {service}", path[1]),
+                    "give one of them another AWS name with name:",
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+fn stages(layout: &Layout) -> Checked {
+    let paths = Paths::new(layout);
+    let any_native = layout.exchanges.values().any(|exchange| exchange.producers == Producers::Native);
+    for (name, queue) in &layout.queues {
+        let at = ["queues", name, "stage"];
+        let obstacle = match queue.stage {
+            Stage::Mirror if queue.bindings.is_empty() => Some("it has no bindings to copy from".into()),
+            Stage::Mirror => paths.untappable(queue),
+            Stage::Sqs => paths.take_only(queue),
+            _ => None,
+        };
+        if let Some(why) = obstacle {
+            return fail(
+                &at,
+                format!("{name:?} cannot be at {}: {why}", queue.stage),
+                "use a share or 100%, which take from the queue itself",
+            );
+        }
+        if matches!(queue.stage, Stage::Share(..100)) && layout.order(queue).is_some() {
+            return fail(
+                &at,
+                "a share would split an ordered queue between two sets of consumers",
+                "stop the old consumers and go to 100%",
+            );
+        }
+        let sources = if any_native { paths.native_obstacles(name) } else { BTreeMap::new() };
+        for (source, unfit) in
+            sources.into_iter().filter(|(source, _)| layout.exchanges[*source].producers == Producers::Native)
+        {
+            if let Some(why) = unfit {
+                let cause = format!("native producers could not reach the queue {name:?}: {why}");
+                return fail(
+                    &["exchanges", source, "producers"],
+                    cause,
+                    "change its bindings, or use inbound: true for these producers",
+                );
+            }
+            if queue.stage < Stage::FULL {
+                return fail(
+                    &at,
+                    format!("the producers of {source:?} are native, so RabbitMQ no longer gets its messages"),
+                    "use 100% or sqs",
+                );
+            }
+        }
+    }
+    Ok(())
+}

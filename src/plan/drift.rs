@@ -1,0 +1,118 @@
+//! Where the broker and the mapping disagree, and what else the user should know.
+
+use std::collections::HashSet;
+
+use super::{Applied, Finding, Seen};
+use crate::{
+    mapping::{Binding, Layout, Paths, Stage},
+    topology::{BindingInfo, Topology, is_ours},
+};
+
+/// The bindings that an application has declared again since the queue's handover.
+pub fn rebound<'a>(applied: &Applied, topology: &'a Topology, queue: &str) -> Vec<&'a BindingInfo> {
+    if applied.stage(queue) != Stage::Sqs || applied.switch_of(queue).is_some() {
+        return Vec::new();
+    }
+    let rules = applied.layout.rules(&applied.layout.queues[queue].bindings);
+    let tapped = |binding: &&BindingInfo| {
+        topology
+            .rule(binding)
+            .is_ok_and(|rule| rules.get(binding.source.as_str()).is_some_and(|rules| rules.contains(&rule)))
+    };
+    topology.bindings_of(queue).iter().filter(tapped).collect()
+}
+
+/// The bindings that only the broker has, and those that only the mapping has.
+pub fn compare(
+    layout: &Layout,
+    mapped: &[Binding],
+    topology: &Topology,
+    real: &[BindingInfo],
+) -> (Vec<String>, Vec<String>) {
+    let mapped: Vec<_> = layout
+        .rules(mapped)
+        .into_iter()
+        .flat_map(|(exchange, rules)| rules.into_iter().map(move |rule| (exchange, rule)))
+        .collect();
+    let (known, mut present, mut extra) = (HashSet::<_>::from_iter(&mapped), HashSet::new(), Vec::new());
+    for binding in real.iter().filter(|binding| !is_ours(&binding.source)) {
+        match topology.rule(binding).map(|rule| (binding.source.as_str(), rule)) {
+            Ok(pair) if known.contains(&pair) => _ = present.insert(pair),
+            Ok((exchange, rule)) => extra.push(format!("{exchange:?} with {rule}")),
+            // No mapping can say it. Take does not need to, and the gates keep taps away.
+            Err(_) => {}
+        }
+    }
+    let missing = mapped
+        .iter()
+        .filter(|pair| !present.contains(pair))
+        .map(|(exchange, rule)| format!("{exchange:?} with {rule}"));
+    (extra, missing.collect())
+}
+
+/// One finding for each direction in which the bindings differ.
+pub fn findings(name: &str, (extra, missing): (Vec<String>, Vec<String>)) -> impl Iterator<Item = Finding> {
+    let sides = [
+        (extra, "the broker has bindings that the mapping lacks", "add them to the mapping, or unbind them"),
+        (
+            missing,
+            "the mapping has bindings that the broker lacks",
+            "remove them from the mapping, or bind them in RabbitMQ",
+        ),
+    ];
+    sides.into_iter().filter(|(bindings, ..)| !bindings.is_empty()).map(move |(bindings, text, remedy)| {
+        let more = if bindings.len() > 5 { format!(", and {} more", bindings.len() - 5) } else { String::new() };
+        Finding::new(name, format!("{text}: {}{more}", bindings[..bindings.len().min(5)].join(", ")), remedy)
+    })
+}
+
+pub fn check(paths: &Paths, seen: &Seen, drift: &mut Vec<Finding>, notes: &mut Vec<Finding>) {
+    let (layout, topology) = (paths.layout, seen.topology);
+    for (name, exchange) in &layout.exchanges {
+        match topology.kind(name) {
+            None => notes.push(Finding::new(name, "the broker has no such exchange yet", "")),
+            Some(kind) if kind != exchange.kind => {
+                drift.push(Finding::new(
+                    name,
+                    format!("the broker has it as {kind}, not {}", exchange.kind),
+                    "correct its type in the mapping",
+                ));
+            }
+            Some(_) => {
+                drift.extend(findings(name, compare(layout, &exchange.bindings, topology, topology.feeders_of(name))))
+            }
+        }
+        let alternate = topology.alternate(name).filter(|alternate| layout.exchanges.contains_key(*alternate));
+        if let Some(alternate) = alternate.filter(|real| exchange.alternate.as_deref() != Some(real)) {
+            drift.push(Finding::new(
+                name,
+                format!("its alternate exchange is {alternate:?}"),
+                "say so in the mapping, with alternate:",
+            ));
+        }
+    }
+    for (name, queue) in &layout.queues {
+        if !topology.queues.contains_key(name) {
+            notes.extend((queue.stage == Stage::RabbitMq).then(|| {
+                Finding::new(
+                    name,
+                    "the broker has no such queue",
+                    "a queue that exists only on SQS starts at stage sqs",
+                )
+            }));
+        } else if seen.applied.switch_of(name).is_none() {
+            let (extra, mut missing) = compare(layout, &queue.bindings, topology, topology.bindings_of(name));
+            missing.retain(|_| seen.applied.stage(name) != Stage::Sqs);
+            drift.extend(findings(name, (extra, missing)));
+        }
+        notes.extend(paths.limits(name).into_iter().map(|limit| Finding::new(name, limit, "")));
+    }
+    let draining = seen.applied.taps.iter().filter(|tap| tap.retired);
+    notes.extend(draining.map(|tap| {
+        Finding::new(
+            &tap.name,
+            "this old tap stays until a gateway has drained it",
+            "the next apply after that deletes it",
+        )
+    }));
+}

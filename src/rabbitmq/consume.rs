@@ -1,0 +1,127 @@
+//! Reading one queue on a channel of its own.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use lapin::{
+    Channel,
+    options::{BasicAckOptions, BasicConsumeOptions, QueueDeclareOptions},
+    protocol::AMQPSoftError,
+    types::{AMQPValue, FieldTable},
+};
+
+use super::{Counts, Link, connect::refused_as, convert, frames::PACKED};
+use crate::{flow::Ack, message::Raw, plan::OwnQueue};
+
+/// Above any priority that an application is likely to give its consumers.
+const PRIORITY: i32 = 1_000_000;
+
+pub struct Delivery {
+    pub tag: u64,
+    pub redelivered: bool,
+    pub raw: Raw,
+}
+
+impl Delivery {
+    fn unpack(delivery: lapin::message::Delivery) -> anyhow::Result<Self> {
+        let packed = delivery.properties.headers().as_ref().and_then(|headers| headers.inner().get(PACKED));
+        let head = packed.and_then(AMQPValue::as_byte_array).context("a delivery came without its properties")?;
+        let raw = Raw { head: Bytes::copy_from_slice(head.as_slice()), body: delivery.data.into() };
+        Ok(Self { tag: delivery.delivery_tag, redelivered: delivery.redelivered, raw })
+    }
+}
+
+/// A channel. Closing or dropping it returns every unacked delivery to its queue.
+pub struct Inlet {
+    link: Arc<Link>,
+    channel: Channel,
+}
+
+pub struct Consumer(lapin::Consumer);
+
+impl Consumer {
+    /// `None` once either side has cancelled the consumer.
+    pub async fn next(&mut self) -> anyhow::Result<Option<Delivery>> {
+        self.0.next().await.transpose()?.map(Delivery::unpack).transpose()
+    }
+
+    pub fn tag(&self) -> String {
+        self.0.tag().into()
+    }
+}
+
+impl Inlet {
+    pub async fn open(link: &Arc<Link>) -> anyhow::Result<Self> {
+        Ok(Self { link: link.clone(), channel: link.channel().await? })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.channel.status().connected()
+    }
+
+    /// With `first`, the queue gives this consumer everything that it has room for.
+    pub async fn consume(&self, queue: &str, prefetch: u16, first: bool) -> anyhow::Result<Consumer> {
+        self.link.timed(self.channel.basic_qos(prefetch, Default::default())).await?;
+        let mut arguments = FieldTable::default();
+        if first {
+            arguments.insert("x-priority".into(), AMQPValue::LongInt(PRIORITY));
+        }
+        let tag = format!("hopgate.{:016x}", fastrand::u64(..));
+        let request =
+            self.channel.basic_consume(convert::short(queue)?, tag.into(), BasicConsumeOptions::default(), arguments);
+        Ok(Consumer(self.link.timed(request).await?))
+    }
+
+    /// Deliveries already on their way still come out of the consumer.
+    pub async fn cancel(&self, tag: String) -> anyhow::Result<()> {
+        self.link.timed(self.channel.basic_cancel(tag.into(), Default::default())).await
+    }
+
+    pub async fn get(&self, queue: &str) -> anyhow::Result<Option<Delivery>> {
+        let reply = self.link.timed(self.channel.basic_get(convert::short(queue)?, Default::default())).await?;
+        reply.map(|reply| Delivery::unpack(reply.delivery)).transpose()
+    }
+
+    /// Acks can overtake each other, so a caller sends one at a time.
+    pub async fn ack(&self, ack: Ack) -> anyhow::Result<()> {
+        self.link.timed(self.channel.basic_ack(ack.tag, BasicAckOptions { multiple: ack.multiple })).await
+    }
+
+    pub async fn counts(&self, queue: &str) -> anyhow::Result<Counts> {
+        let options = QueueDeclareOptions { passive: true, ..Default::default() };
+        let queue =
+            self.link.timed(self.channel.queue_declare(convert::short(queue)?, options, FieldTable::default())).await?;
+        Ok(Counts { ready: queue.message_count().into(), consumers: queue.consumer_count().into() })
+    }
+
+    /// Declares a queue that only this connection can use, and that goes with its last consumer.
+    /// False if another connection has it, which also closes this channel.
+    pub async fn declare_exclusive(&self, queue: &OwnQueue) -> anyhow::Result<bool> {
+        let options = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
+        let request =
+            self.channel.queue_declare(convert::short(&queue.name)?, options, convert::arguments(&queue.arguments)?);
+        match self.link.timed(request).await {
+            Err(error) if refused_as(&error, AMQPSoftError::RESOURCELOCKED) => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+
+    /// Takes a lock that lasts as long as this channel. `None` if another process has it.
+    pub async fn lock(&self, queue: &OwnQueue) -> anyhow::Result<Option<Consumer>> {
+        Ok(if self.declare_exclusive(queue).await? { Some(self.consume(&queue.name, 1, false).await?) } else { None })
+    }
+
+    pub async fn bind(&self, queue: &str, exchange: &str) -> anyhow::Result<()> {
+        let (queue, exchange) = (convert::short(queue)?, convert::short(exchange)?);
+        self.link
+            .timed(self.channel.queue_bind(queue, exchange, "".into(), Default::default(), FieldTable::default()))
+            .await
+    }
+
+    pub async fn close(&self) {
+        // If this fails, the channel is gone already or goes with its connection.
+        let _ = self.link.timed(self.channel.close(200, "done".into())).await;
+    }
+}

@@ -1,0 +1,183 @@
+//! The few calls to the management API that hopgate needs.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use anyhow::{Context, anyhow, bail};
+use percent_encoding::percent_decode_str;
+use reqwest::{Certificate, Client, Identity, Method, StatusCode, redirect};
+use serde::de::DeserializeOwned;
+use serde_json::Value as Json;
+use url::Url;
+
+use super::connect::Pems;
+use crate::{
+    mapping::RabbitMq,
+    topology::{BindingInfo, Definitions, QueueInfo, Topology},
+};
+
+const QUEUE_COLUMNS: &str = "name,type,auto_delete,exclusive,arguments,consumers,consumer_utilisation,messages_ready,messages_unacknowledged,message_bytes,message_stats";
+/// Listing tens of thousands of bindings takes a broker much longer than connecting does.
+const READ_TIMEOUTS: u32 = 6;
+
+struct Node {
+    /// Without credentials, so that it can be shown.
+    url: Url,
+    user: String,
+    password: String,
+}
+
+pub struct Management {
+    client: Client,
+    nodes: Vec<Node>,
+    preferred: AtomicUsize,
+    vhost: String,
+}
+
+impl Management {
+    pub fn new(settings: &RabbitMq, pems: &Pems) -> anyhow::Result<Self> {
+        let builder = Client::builder().connect_timeout(settings.timeout).timeout(settings.timeout * READ_TIMEOUTS);
+        let mut builder = builder.redirect(redirect::Policy::none());
+        if let Some(authority) = &pems.authority {
+            builder = builder
+                .tls_certs_merge(Certificate::from_pem_bundle(authority).context("rabbitmq.tls.ca_file is not PEM")?);
+        }
+        if let Some((certificate, key)) = &pems.identity {
+            let identity = Identity::from_pem(&[certificate, &b"\n"[..], key].concat());
+            builder = builder
+                .identity(identity.context("rabbitmq.tls.cert_file and key_file are not a PEM certificate and key")?);
+        }
+        let amqp = &settings.nodes[0].authority.userinfo;
+        let node = |mut url: Url| {
+            let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+            let (user, password) = match url.username() {
+                "" => (amqp.username.clone(), amqp.password.clone()),
+                user => (decoded(user), decoded(url.password().unwrap_or_default())),
+            };
+            let _ = (url.set_username(""), url.set_password(None));
+            // People paste the address of the API, or of a page of the UI.
+            let path = url.path().trim_end_matches('/').trim_end_matches("/api").to_owned();
+            url.set_path(&path);
+            url.set_fragment(None);
+            Node { url, user, password }
+        };
+        let nodes = settings.management_urls().into_iter().map(node).collect();
+        Ok(Self { client: builder.build()?, nodes, preferred: AtomicUsize::new(0), vhost: settings.vhost().into() })
+    }
+
+    /// The reply's body, or `None` for a 404.
+    async fn call(&self, method: Method, path: &[&str], columns: Option<&str>) -> anyhow::Result<Option<bytes::Bytes>> {
+        let (first, mut failures) = (self.preferred.load(Relaxed), Vec::new());
+        for at in (first..self.nodes.len()).chain(0..first) {
+            let Node { url: base, user, password } = &self.nodes[at];
+            let mut url = base.clone();
+            url.path_segments_mut()
+                .map_err(|()| anyhow!("{base} cannot have a path"))?
+                .pop_if_empty()
+                .push("api")
+                .extend(path);
+            let request = self
+                .client
+                .request(method.clone(), url)
+                .query(&[("columns", columns)])
+                .basic_auth(user, Some(password));
+            let reply = async {
+                let response = request.send().await?;
+                Ok::<_, reqwest::Error>((response.status(), response.bytes().await?))
+            };
+            let (status, body) = match reply.await {
+                Ok(reply) => reply,
+                Err(error) => {
+                    failures.push(format!("{base} ({})", anyhow!(error).root_cause()));
+                    continue;
+                }
+            };
+            self.preferred.store(at, Relaxed);
+            let reason = || {
+                serde_json::from_slice::<Json>(&body)
+                    .ok()
+                    .and_then(|json| Some(json["reason"].as_str()?.to_owned()))
+                    .unwrap_or_default()
+            };
+            match status {
+                StatusCode::NOT_FOUND => return Ok(None),
+                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail!(
+                    "the management API at {base} refused the user {user:?}: {}\nhelp: check the password, and give the user the management tag and access to the virtual host",
+                    reason()
+                ),
+                _ if status.is_success() => return Ok(Some(body)),
+                _ => failures.push(format!("{base} ({status} for {}: {})", path[0], reason())),
+            }
+        }
+        bail!(
+            "the management API failed at {}\nhelp: enable the rabbitmq_management plugin with its statistics, and check rabbitmq.management_url",
+            failures.join(" or ")
+        )
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &[&str], columns: Option<&str>) -> anyhow::Result<Option<T>> {
+        let body = self.call(Method::GET, path, columns).await?;
+        let parsed = body.map(|body| serde_json::from_slice(&body)).transpose();
+        parsed.with_context(|| format!("rabbitmq.management_url gave an unexpected list of {}", path[0]))
+    }
+
+    async fn list<T: DeserializeOwned>(&self, what: &str, columns: Option<&str>) -> anyhow::Result<Vec<T>> {
+        let list = self.get(&[what, &self.vhost], columns).await?;
+        list.with_context(|| format!("the management API has no virtual host {:?}\nhelp: check the path of rabbitmq.url, and rabbitmq.management_url", self.vhost))
+    }
+
+    pub async fn queues(&self) -> anyhow::Result<Vec<QueueInfo>> {
+        self.list("queues", Some(QUEUE_COLUMNS)).await
+    }
+
+    pub async fn queue(&self, name: &str) -> anyhow::Result<Option<QueueInfo>> {
+        self.get(&["queues", &self.vhost, name], Some(QUEUE_COLUMNS)).await
+    }
+
+    pub async fn topology(&self) -> anyhow::Result<Topology> {
+        let (overview, exchanges, queues, bindings, policies, operator_policies, consumers) = tokio::try_join!(
+            self.get::<Json>(&["overview"], Some("rabbitmq_version")),
+            self.list("exchanges", Some("name,type,arguments")),
+            self.queues(),
+            self.list("bindings", None),
+            self.list("policies", None),
+            self.list("operator-policies", None),
+            self.list("consumers", Some("consumer_tag,exclusive,queue.name")),
+        )?;
+        let definitions = Definitions {
+            rabbitmq_version: overview.and_then(|overview| Some(overview["rabbitmq_version"].as_str()?.into())),
+            exchanges: Some(exchanges),
+            queues: Some(queues),
+            bindings: Some(bindings),
+            policies: Some(policies),
+            operator_policies: Some(operator_policies),
+            consumers: Some(consumers),
+            ..Definitions::default()
+        };
+        Ok(definitions.topology(&self.vhost))
+    }
+
+    /// The exchange's bindings, with only the given columns. `None` if there is no such exchange.
+    pub async fn bindings_from<T: DeserializeOwned>(
+        &self,
+        exchange: &str,
+        columns: Option<&str>,
+    ) -> anyhow::Result<Option<Vec<T>>> {
+        self.get(&["exchanges", &self.vhost, exchange, "bindings", "source"], columns).await
+    }
+
+    pub async fn bindings_between(
+        &self,
+        source: &str,
+        destination: &str,
+        to_exchange: bool,
+    ) -> anyhow::Result<Vec<BindingInfo>> {
+        let path = ["bindings", &self.vhost, "e", source, if to_exchange { "e" } else { "q" }, destination];
+        Ok(self.get(&path, None).await?.unwrap_or_default())
+    }
+
+    pub async fn unbind(&self, binding: &BindingInfo) -> anyhow::Result<()> {
+        let kind = if binding.to_exchange() { "e" } else { "q" };
+        let path = ["bindings", &self.vhost, "e", &binding.source, kind, &binding.destination, &binding.properties_key];
+        self.call(Method::DELETE, &path, None).await.map(drop)
+    }
+}

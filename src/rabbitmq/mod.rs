@@ -1,0 +1,44 @@
+//! RabbitMQ: AMQP through lapin, and the management API.
+
+mod admin;
+mod connect;
+mod consume;
+mod convert;
+mod frames;
+mod management;
+mod publish;
+mod store;
+
+use std::sync::Arc;
+
+use crate::{mapping, plan::Names};
+
+pub use admin::{Admin, Counts, Lock};
+pub use connect::{Connector, Link, is_missing};
+pub use consume::{Consumer, Delivery, Inlet};
+pub use frames::{Buffered, Held};
+pub use management::Management;
+pub use publish::{PublishError, Publisher};
+pub use store::{Snapshot, Store};
+
+/// One virtual host, and hopgate's place in it. Nothing connects until it is used.
+#[derive(Clone)]
+pub struct Broker {
+    pub names: Names,
+    pub connector: Arc<Connector>,
+    pub management: Arc<Management>,
+    pub admin: Arc<Admin>,
+}
+
+impl Broker {
+    pub fn new(settings: &mapping::RabbitMq, names: Names) -> anyhow::Result<Self> {
+        let connector = Arc::new(Connector::new(settings)?);
+        let management = Arc::new(Management::new(settings, connector.tls())?);
+        let admin = Arc::new(Admin::new(Link::new(&connector, "control", None), management.clone()));
+        Ok(Self { names, connector, management, admin })
+    }
+
+    pub fn store(&self) -> Store<'_> {
+        Store(self)
+    }
+}

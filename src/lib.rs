@@ -27,6 +27,19 @@ pub mod migrate;
 pub mod admin;
 pub mod cli;
 
+/// The text with escapes for whatever could break a line or steer a terminal.
+pub fn printable(text: &str) -> String {
+    let unsafe_char = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{fffe}' | '\u{ffff}');
+    text.chars().fold(String::with_capacity(text.len()), |mut safe, c| {
+        if unsafe_char(c) {
+            safe.extend(c.escape_default())
+        } else {
+            safe.push(c)
+        }
+        safe
+    })
+}
+
 /// Seconds since 1970.
 pub fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()

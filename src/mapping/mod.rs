@@ -26,6 +26,9 @@ pub use settings::{Aws, Dedup, Gateway, MirrorBound, RabbitMq, Tls};
 /// The largest mapping file: room for about 300,000 bindings.
 pub const MAX_BYTES: usize = 16 * 1024 * 1024;
 
+/// A JSON Schema of the file, for editors.
+pub const SCHEMA: &str = include_str!("schema.json");
+
 #[derive(Clone, Debug)]
 pub struct Mapping {
     pub rabbitmq: RabbitMq,

@@ -112,8 +112,34 @@ fn settings(mapping: &Mapping) -> Checked {
     Ok(())
 }
 
+fn is_amqp_text(text: &str) -> bool {
+    text.len() <= MAX_AMQP_TEXT && !text.contains('\0')
+}
+
+impl Layout {
+    /// Whether a mapping can have a queue or exchange of this name.
+    pub fn can_name(name: &str) -> bool {
+        named(["", name], None).is_ok() && name != "<<"
+    }
+}
+
+impl Binding {
+    /// Whether AMQP and a mapping can both carry it.
+    pub fn fits(&self) -> bool {
+        let names = self.headers.iter().flat_map(BTreeMap::keys);
+        let small = self
+            .headers
+            .as_ref()
+            .is_none_or(|headers| serde_json::json!(headers).to_string().len() <= MAX_BINDING_BYTES);
+        small
+            && Layout::can_name(&self.exchange)
+            && names.clone().chain(&self.key).all(|text| is_amqp_text(text))
+            && names.into_iter().all(|name| name != "<<")
+    }
+}
+
 fn amqp_text(path: &[&str], text: &str) -> Checked {
-    if text.len() > MAX_AMQP_TEXT || text.contains('\0') {
+    if !is_amqp_text(text) {
         return fail(
             path,
             format!("AMQP allows {MAX_AMQP_TEXT} bytes here, and no NUL"),
@@ -169,24 +195,20 @@ fn bindings(layout: &Layout, owner: [&str; 2], bindings: &[Binding]) -> Checked 
         known_exchange(layout, &at("exchange"), &binding.exchange)?;
         let kind = &layout.exchanges[&binding.exchange].kind;
         let about = || format!("{:?} is a {kind} exchange", binding.exchange);
-        amqp_text(&at("key"), binding.key.as_deref().unwrap_or_default())?;
+        if !binding.fits() {
+            let cause = format!(
+                "a key or a header's name is over {MAX_AMQP_TEXT} bytes or has a NUL, or the headers are over {MAX_BINDING_BYTES} bytes"
+            );
+            fail(&at(""), cause, "write the binding as the broker has it")?;
+        }
         match (kind, &binding.key, &binding.headers) {
             (Kind::Headers, _, None) => {
                 fail(&at("key"), about() + ", and this binding has no headers", "add headers: {name: value}")?
             }
-            (Kind::Headers, _, Some(headers)) => {
-                headers.keys().try_for_each(|name| amqp_text(&at("headers"), name))?;
-                if headers.contains_key("x-match") {
-                    fail(&at("headers"), "x-match is not a header", "write it beside headers:, as in match: any")?;
-                }
-                if serde_json::json!(headers).to_string().len() > MAX_BINDING_BYTES {
-                    fail(
-                        &at("headers"),
-                        format!("these headers are over {MAX_BINDING_BYTES} bytes"),
-                        "bind on fewer or shorter values",
-                    )?;
-                }
+            (Kind::Headers, _, Some(headers)) if headers.contains_key("x-match") => {
+                fail(&at("headers"), "x-match is not a header", "write it beside headers:, as in match: any")?;
             }
+            (Kind::Headers, ..) => {}
             _ if binding.headers.is_some() || binding.mode.is_some() => {
                 fail(
                     &at("headers"),

@@ -42,13 +42,6 @@ pub trait Progress: Send + Sync {
     fn step(&self);
 }
 
-pub struct Silent;
-
-impl Progress for Silent {
-    fn phase(&self, _: &str, _: usize) {}
-    fn step(&self) {}
-}
-
 /// A mapping, with the two systems that it is about.
 #[derive(Clone)]
 pub struct Migration {

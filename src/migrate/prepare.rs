@@ -3,7 +3,7 @@
 use super::{Migration, Refused};
 use crate::{
     bridge,
-    mapping::{Layout, Producers, Stage, suggest},
+    mapping::{Layout, Producers, Stage},
     plan::{self, AwsChange, Found, Plan, Resources, Seen, Sought},
     rabbitmq::{Snapshot, Store},
     topology::Topology,
@@ -15,7 +15,7 @@ pub enum Scope<'a> {
     Everything,
     /// Only what has never been applied, so that a stale mapping undoes nothing.
     Additions,
-    /// Additions, and these queues as the mapping has them, but at this stage.
+    /// Additions, and these of the mapping's queues as it has them, but at this stage.
     Move(&'a [String], Stage),
 }
 
@@ -115,11 +115,7 @@ impl Migration {
             if matches!(scope, Scope::Everything) { mapped.clone() } else { plan::extended(applied, mapped) };
         if let Scope::Move(queues, stage) = scope {
             for name in queues {
-                let Some(queue) = mapped.queues.get(name) else {
-                    let remedy =
-                        suggest(name, mapped.queues.keys().map(String::as_str), "add it to the mapping".into());
-                    return Err(Refused::error(name, "the mapping has no such queue", remedy));
-                };
+                let queue = &mapped.queues[name];
                 layout.queues.insert(name.clone(), crate::mapping::Queue { stage, ..queue.clone() });
             }
             // Going back must not get past producers that only the mapping, so far, calls native.

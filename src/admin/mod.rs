@@ -1,0 +1,84 @@
+//! The gateway's HTTP side: probes, metrics and the board. All of it is read-only.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use serde_json::json;
+use tokio::{net::TcpListener, sync::Mutex};
+
+use crate::{
+    bridge::{Gateway, one_line},
+    migrate::Migration,
+};
+
+/// However many boards are open, the broker and SQS are asked no more often than this.
+const STATUS_AGE: Duration = Duration::from_secs(1);
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+
+struct Admin {
+    gateway: Arc<Gateway>,
+    migration: Migration,
+    status: Mutex<Option<(Instant, StatusCode, String)>>,
+}
+
+pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>, migration: Migration) -> std::io::Result<()> {
+    let asset = |kind: &'static str, text: &'static str| get(move || async move { page(kind, text) });
+    let routes = Router::new()
+        .route("/", asset("text/html; charset=utf-8", include_str!("board.html")))
+        .route("/board.css", asset("text/css; charset=utf-8", include_str!("board.css")))
+        .route("/board.js", asset("text/javascript; charset=utf-8", include_str!("board.js")))
+        .route("/status", get(status))
+        // Alive means that the process answers. No outage elsewhere is a reason to restart it.
+        .route("/healthz", get(|| async { "ok\n" }))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics));
+    axum::serve(listener, routes.with_state(Arc::new(Admin { gateway, migration, status: Mutex::default() }))).await
+}
+
+fn page(kind: &'static str, body: impl IntoResponse) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    (headers, body).into_response()
+}
+
+async fn ready(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    let problems = admin.gateway.problems();
+    let (code, text) = if problems.is_empty() {
+        (StatusCode::OK, "ready".into())
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, problems.join("\n"))
+    };
+    (code, page("text/plain; charset=utf-8", text + "\n"))
+}
+
+async fn metrics(State(admin): State<Arc<Admin>>) -> Response {
+    page("application/openmetrics-text; version=1.0.0; charset=utf-8", admin.gateway.metrics_text())
+}
+
+async fn status(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    let mut cached = admin.status.lock().await;
+    let (at, code, body) = match cached.take().filter(|(at, ..)| at.elapsed() < STATUS_AGE) {
+        Some(fresh) => fresh,
+        None => match admin.migration.status(false).await {
+            Ok(status) => (Instant::now(), StatusCode::OK, json!(status).to_string()),
+            Err(error) => {
+                (Instant::now(), StatusCode::SERVICE_UNAVAILABLE, json!({"error": one_line(&error)}).to_string())
+            }
+        },
+    };
+    *cached = Some((at, code, body.clone()));
+    (code, page("application/json", body))
+}

@@ -1,0 +1,164 @@
+use serde_json::{Value as Json, json};
+
+use super::*;
+use crate::{mapping::Mapping, topology::Definitions};
+
+/// Assesses an export, and checks that its mapping reads back as the same layout.
+fn assess_with(export: Json, traffic: &Traffic) -> Assessment {
+    let topology = serde_json::from_value::<Definitions>(export).unwrap().topology("/");
+    let assessment = Assessment::new(&topology, None, "company-", traffic);
+    let text = mapping_text(&assessment, None);
+    let mapping = Mapping::parse("m", &text, &|name| (name == "RABBITMQ_URL").then(|| "amqp://localhost".into()));
+    assert_eq!(mapping.unwrap_or_else(|error| panic!("{error}\n{text}")).layout, assessment.layout, "{text}");
+    assessment
+}
+
+fn assess(export: Json) -> Assessment {
+    assess_with(export, &Traffic::default())
+}
+
+fn said(assessment: &Assessment, name: &str) -> (Verdict, String) {
+    let queue = assessment.queues.iter().find(|queue| queue.name == name).unwrap();
+    (queue.verdict, json!(queue.reasons).to_string())
+}
+
+#[test]
+fn sparse_and_faulty_exports_are_imported() {
+    let assessment = assess(json!({
+        "surprise": 1,
+        "queues": [{"name": "a", "extra": true}, {"name": "b", "arguments": {"x-dead-letter-exchange": "gone"}}, {"name": "c", "arguments": []}],
+        "exchanges": [{"name": "x", "type": "direct", "arguments": null}],
+        "bindings": [
+            {"source": "x", "destination": "a"},
+            {"source": "amq.topic", "destination": "a", "destination_type": "queue", "routing_key": "#"},
+            {"source": "x", "destination": "nobody", "destination_type": "queue"},
+            {"source": "nowhere", "destination": "c", "destination_type": "queue"},
+        ],
+    }));
+    assert_eq!(assessment.layout.exchanges["amq.topic"].kind.to_string(), "topic");
+    assert_eq!(
+        json!(assessment.layout.queues["a"].bindings),
+        json!([{"exchange": "x", "key": ""}, {"exchange": "amq.topic", "key": "#"}])
+    );
+    assert!(assessment.warnings.iter().map(|warning| &warning.about).eq(["c", "nobody"]));
+    assert!(said(&assessment, "b").1.contains("not declared"));
+}
+
+#[test]
+fn any_name_or_key_survives_and_gets_a_distinct_aws_name() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    let pieces = [
+        "a",
+        "-",
+        ".",
+        "-dlq",
+        "-mirror",
+        "#",
+        "*",
+        "${X}",
+        "$",
+        "\"",
+        "\\",
+        "\n",
+        ": ",
+        "é",
+        "\u{2028}",
+        "no",
+        "1.10",
+        "{",
+        "<<",
+        &"q".repeat(73),
+    ];
+    let mut text = || (0..rng.usize(1..4)).map(|_| pieces[rng.usize(..pieces.len())]).collect::<String>();
+    let names: Vec<_> = (0..600).map(|_| text()).chain(["a.b".into(), "a-b".into()]).collect();
+    let queues: Vec<_> = names.iter().map(|name| json!({"name": name})).collect();
+    let exchanges: Vec<_> = names
+        .iter()
+        .map(|name| json!({"name": name, "type": if name.len() % 2 == 0 { "topic" } else { "headers" }}))
+        .collect();
+    let binding = |name| json!({"source": name, "destination": name, "routing_key": text(), "arguments": {text(): text(), "n": 1.0, "t": "true"}});
+    let bindings: Vec<_> = names.iter().map(binding).collect();
+    let assessment = assess(json!({"queues": queues, "exchanges": exchanges, "bindings": bindings}));
+    let aws_name = |name| assessment.queues.iter().find(|queue| queue.name == name).unwrap().sqs_queue.clone().unwrap();
+    assert_eq!(aws_name("a-b"), "company-a-b");
+    assert!(aws_name("a.b").starts_with("company-a-b-"));
+}
+
+#[test]
+fn each_feature_gets_its_verdict_and_its_sqs_way() {
+    let queue = |name: &str, arguments: Json| json!({"name": name, "arguments": arguments});
+    let assessment = assess(json!({
+        "rabbit_version": "4.1.0",
+        "policies": [
+            {"name": "low", "pattern": "ttl", "priority": 0, "definition": {"max-length": 1}},
+            {"name": "high", "pattern": "^(?!amq\\.)ttl$", "priority": 1, "definition": {"message-ttl": 90_000}},
+            {"name": "ae", "pattern": "^x$", "apply-to": "exchanges", "definition": {"alternate-exchange": "rest"}},
+        ],
+        "exchanges": [{"name": "x", "type": "direct"}, {"name": "rest", "type": "fanout"}, {"name": "later", "type": "x-delayed-message"}, {"name": "h", "type": "headers"}],
+        "queues": [
+            queue("plain", json!({})), queue("ttl", json!({})), queue("celery", json!({})), queue("unrouted", json!({})),
+            queue("delayed", json!({})), queue("many", json!({})), queue("six", json!({})),
+            queue("work", json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "pause"})),
+            queue("pause", json!({"x-message-ttl": 5000, "x-dead-letter-exchange": "x", "x-dead-letter-routing-key": "work"})),
+            queue("one", json!({"x-single-active-consumer": true})),
+            queue("urgent", json!({"x-max-priority": 5, "x-max-length": 10})),
+            queue("log", json!({"x-queue-type": "stream"})),
+            queue("quorum", json!({"x-queue-type": "quorum"})),
+            {"name": "amq.gen-1", "exclusive": true}, {"name": "brief", "auto_delete": true},
+        ],
+        "bindings": (0..420).map(|i| json!({"source": "x", "destination": "many", "routing_key": i.to_string()})).chain([
+            json!({"source": "x", "destination": "work", "routing_key": "work"}),
+            json!({"source": "rest", "destination": "unrouted"}),
+            json!({"source": "later", "destination": "delayed"}),
+            json!({"source": "h", "destination": "six", "arguments": {"a": 1, "b": 1, "c": 1, "d": 1, "e": 1, "f": 1}}),
+        ]).collect::<Vec<_>>(),
+    }));
+    for (name, verdict, words) in [
+        ("plain", Verdict::Moves, "[]"),
+        ("ttl", Verdict::MovesWithChange, "retention is 90 s"),
+        ("work", Verdict::MovesWithChange, "visibility_timeout"),
+        ("pause", Verdict::Stays, "wait queue"),
+        ("one", Verdict::MovesWithChange, "FIFO"),
+        ("urgent", Verdict::MovesWithChange, "priorities"),
+        ("urgent", Verdict::MovesWithChange, "unbounded"),
+        ("log", Verdict::Stays, "stream"),
+        ("quorum", Verdict::MovesWithChange, "rabbitmqctl set_policy"),
+        ("amq.gen-1", Verdict::Stays, "reply queue"),
+        ("brief", Verdict::Stays, "auto-delete"),
+        ("unrouted", Verdict::MovesWithChange, "alternate exchange"),
+        ("delayed", Verdict::MovesWithChange, "x-delayed-message"),
+        ("many", Verdict::MovesWithChange, "no native filter"),
+        ("six", Verdict::MovesWithChange, "no native filter"),
+    ] {
+        let said = said(&assessment, name);
+        assert!(said.0 == verdict && said.1.contains(words), "{name}: {said:?}");
+    }
+    assert!(!said(&assessment, "ttl").1.contains("length"), "only one policy applies");
+    assert!(assessment.warnings.iter().any(|warning| warning.text.contains("Celery")));
+}
+
+#[test]
+fn cost_and_quota_follow_the_rates() {
+    let export = json!({
+        "exchanges": [{"name": "x", "type": "fanout"}],
+        "queues": [{"name": "a"}, {"name": "b"}],
+        "bindings": [{"source": "x", "destination": "a"}, {"source": "x", "destination": "b"}],
+    });
+    assert!(assess(export.clone()).cost.is_none());
+    let assessment = assess_with(export.clone(), &Traffic { default_rate: Some(250.0), ..Traffic::default() });
+    // 648 million messages a month: one publish each, and three SQS requests for each of two queues.
+    let [low, high] = assessment.cost.unwrap().monthly_usd;
+    assert!(
+        (high - 648.0 * (0.5 + 6.0 * 0.4)).abs() < 0.01 && (low - 648.0 * (0.05 + 2.4 * 0.4)).abs() < 0.01,
+        "{low} {high}"
+    );
+    assert!(assessment.warnings[0].text.contains("250 messages a second is near or above 300"));
+    assert!(
+        assess_with(
+            export,
+            &Traffic { default_rate: Some(250.0), region: Some("eu-west-1".into()), ..Traffic::default() }
+        )
+        .warnings
+        .is_empty()
+    );
+}

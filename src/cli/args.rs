@@ -1,0 +1,233 @@
+//! The command line's grammar.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use fancy_regex::Regex;
+
+use crate::mapping::Stage;
+
+/// Moves a running system from RabbitMQ to Amazon SNS and SQS, one queue at a time
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Example:
+  hopgate import definitions.json > hopgate.yaml
+  hopgate verify
+  hopgate run --apply
+  hopgate cutover billing 25%
+
+Exit codes: 0 done, 1 failed, 2 bad usage or mapping, 3 a check said no"
+)]
+pub struct Cli {
+    /// The mapping
+    #[arg(short, long, global = true, value_name = "FILE", default_value = "hopgate.yaml", env = "HOPGATE_CONFIG")]
+    pub config: PathBuf,
+    /// Write JSON, for scripts
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Make changes without asking
+    #[arg(short, long, global = true, alias = "auto-approve")]
+    pub yes: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write a mapping for a definitions export or the live broker, and assess the move
+    #[command(after_help = "Examples:
+  hopgate import definitions.json --vhost shop > hopgate.yaml
+  hopgate import --queues '^billing' --format markdown > hopgate.yaml 2> assessment.md
+  hopgate import definitions.json --rate 20 --rate orders=400 --region eu-west-2")]
+    Import(Import),
+    /// Validate the mapping, offline
+    #[command(after_help = "Example:\n  hopgate check -c mappings/shop.yaml")]
+    Check {
+        /// Exit 3 if there is a warning
+        #[arg(long)]
+        deny_warnings: bool,
+    },
+    /// Show where a message goes and why, offline
+    #[command(
+        after_help = "Examples:\n  hopgate route orders order.eu.paid\n  hopgate route documents '' -H kind=invoice -H pages:=3 -H CC=audit"
+    )]
+    Route {
+        exchange: String,
+        #[arg(default_value = "", allow_hyphen_values = true)]
+        key: String,
+        /// NAME=TEXT, or NAME:=JSON for a number, true or false; repeat CC for several keys
+        #[arg(short = 'H', long = "header", value_name = "NAME=VALUE")]
+        headers: Vec<String>,
+    },
+    /// Show how RabbitMQ and AWS differ from the mapping; exit 3 if they do
+    #[command(after_help = "Example:\n  hopgate plan --json")]
+    Plan,
+    /// Make RabbitMQ and AWS match the mapping
+    #[command(after_help = "Example:\n  hopgate apply --yes")]
+    Apply,
+    /// Write the AWS side as code
+    #[command(subcommand, after_help = "Example:\n  hopgate export terraform --stage mirror --stage sqs > hopgate.tf")]
+    Export(Export),
+    /// Rehearse on a scratch copy, and compare SQS with what RabbitMQ itself routed
+    #[command(after_help = "Example:\n  hopgate verify --max-probes 20000")]
+    Verify {
+        /// The most test messages to send on each path
+        #[arg(long, default_value_t = 5000, value_name = "COUNT")]
+        max_probes: usize,
+    },
+    /// Run the gateway, and serve /healthz, /readyz, /metrics and the board
+    #[command(after_help = "Example:\n  hopgate run --apply --listen 0.0.0.0:9670 --json")]
+    Run(Run),
+    /// Show each queue's stage, depths, rates and next step
+    #[command(after_help = "Example:\n  hopgate status --watch")]
+    Status {
+        /// Refresh until interrupted
+        #[arg(short, long)]
+        watch: bool,
+    },
+    /// Check the gates, change the stage of queues, and write it to the mapping
+    #[command(after_help = "Examples:\n  hopgate cutover billing 25%\n  hopgate cutover billing shipping sqs")]
+    Cutover {
+        #[arg(required = true, value_name = "QUEUE")]
+        queues: Vec<String>,
+        /// rabbitmq, mirror, 1% to 100%, or sqs
+        #[arg(value_parser = stage)]
+        stage: Stage,
+        /// Go on although the queue once got messages that its bindings do not explain
+        #[arg(long)]
+        forget_unexplained: bool,
+    },
+    /// Move a queue back to RabbitMQ, with its unconsumed SQS messages
+    #[command(after_help = "Example:\n  hopgate rollback billing")]
+    Rollback { queue: String },
+    /// List or replay the messages that could not be sent
+    #[command(subcommand, after_help = "Examples:\n  hopgate parked list\n  hopgate parked replay --to billing")]
+    Parked(Parked),
+    /// Remove what hopgate added to the broker, once nothing needs it
+    #[command(after_help = "Example:\n  hopgate finish")]
+    Finish,
+    /// Write the mapping's JSON Schema, for editors
+    #[command(after_help = "Example:\n  hopgate schema > hopgate.schema.json")]
+    Schema,
+    /// Write a shell's completion script
+    #[command(after_help = "Example:\n  hopgate completions bash > ~/.local/share/bash-completion/completions/hopgate")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// A definitions export, or - for standard input. Without it, the broker at $RABBITMQ_URL, or else the mapping's
+    pub file: Option<PathBuf>,
+    /// The virtual host; needed when there are several
+    #[arg(long)]
+    pub vhost: Option<String>,
+    /// Only the queues that match this regular expression
+    #[arg(long, value_name = "PATTERN", value_parser = pattern)]
+    pub queues: Option<Box<Regex>>,
+    /// What every AWS name starts with [default: the virtual host's name]
+    #[arg(long)]
+    pub prefix: Option<String>,
+    /// The form of the assessment, which goes to standard error
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    pub format: Format,
+    /// The AWS region, for the mapping and for quotas
+    #[arg(long)]
+    pub region: Option<String>,
+    /// Messages a second into each queue, or into one [default: the live broker's]
+    #[arg(long = "rate", value_name = "[QUEUE=]RATE", value_parser = named_number)]
+    pub rates: Vec<(Option<String>, f64)>,
+    /// The usual size of a message [default: the live broker's, or 1KiB]
+    #[arg(long, value_name = "SIZE")]
+    pub message_size: Option<bytesize::ByteSize>,
+    /// US dollars for a million requests: sns, sqs or sqs_fifo
+    #[arg(long = "price", value_name = "NAME=USD", value_parser = named_number)]
+    pub prices: Vec<(Option<String>, f64)>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Format {
+    Table,
+    Markdown,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Export {
+    /// Topics, queues and subscriptions, for Terraform or OpenTofu
+    Terraform(Ahead),
+    /// Topics, queues and subscriptions, as a CloudFormation template
+    Cloudformation {
+        #[command(flatten)]
+        ahead: Ahead,
+        /// Only the topics and queues whose AWS names match, for a mapping that needs several stacks
+        #[arg(long, value_name = "PATTERN", value_parser = pattern)]
+        only: Option<Box<Regex>>,
+    },
+    /// Least-privilege policies: one for the gateway, and one for the other commands
+    Iam {
+        /// Write only this one, as a bare policy document
+        #[arg(long, value_parser = ["run", "apply"])]
+        role: Option<String>,
+        /// The AWS account's id
+        #[arg(long, default_value = "*")]
+        account: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Ahead {
+    /// Also what every queue will need at this stage; can be repeated
+    #[arg(long = "stage", value_name = "STAGE", value_parser = stage)]
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// First create what is missing. No existing stage is changed
+    #[arg(long)]
+    pub apply: bool,
+    /// Where to serve the probes, the metrics and the board
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9670", env = "HOPGATE_LISTEN", value_parser = address)]
+    pub listen: SocketAddr,
+    /// error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info", env = "HOPGATE_LOG")]
+    pub log_level: tracing::Level,
+}
+
+#[derive(Subcommand)]
+pub enum Parked {
+    /// Show parked messages and their reasons, without their bodies
+    List {
+        #[arg(long, default_value_t = 100, value_name = "COUNT")]
+        limit: usize,
+    },
+    /// Send each parked message to the queues that missed it
+    Replay {
+        /// The queue for messages that no binding explains
+        #[arg(long, value_name = "QUEUE")]
+        to: Option<String>,
+    },
+}
+
+fn stage(text: &str) -> Result<Stage, String> {
+    text.parse().map_err(|error: String| error.replace('\n', "; "))
+}
+
+fn pattern(text: &str) -> Result<Box<Regex>, String> {
+    Regex::new(text)
+        .map(Box::new)
+        .map_err(|error| format!("{error}; write a regular expression, such as '^billing\\.'"))
+}
+
+fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    text.replace("localhost", "127.0.0.1")
+        .parse()
+        .map_err(|_| "write an address and a port, such as 127.0.0.1:9670 or 0.0.0.0:9670")
+}
+
+fn named_number(text: &str) -> Result<(Option<String>, f64), &'static str> {
+    let (name, number) = text.rsplit_once('=').map_or((None, text), |(name, number)| (Some(name.into()), number));
+    let number = number.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+    Ok((name, number.ok_or("write a number that is not negative, with a point for decimals")?))
+}

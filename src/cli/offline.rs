@@ -1,0 +1,156 @@
+//! The commands that need only the mapping.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use super::{
+    Context, Exit,
+    args::Export,
+    bad_input,
+    render::{count, findings},
+};
+use crate::{
+    export::{self, Role},
+    mapping::{Hop, Paths, suggest},
+    message::{Message, Value},
+    plan::{Account, Finding, Resources, quota_warnings},
+    routing::{Scalar, native_attributes},
+};
+
+pub fn check(context: &Context, deny_warnings: bool) -> anyhow::Result<Exit> {
+    let layout = context.mapping()?.layout;
+    let (paths, warnings) = (Paths::new(&layout), quota_warnings(&layout));
+    let notes: Vec<_> = layout
+        .queues
+        .keys()
+        .flat_map(|name| paths.limits(name).into_iter().map(move |limit| Finding::new(name, limit, "")))
+        .collect();
+    let (exchanges, queues) = (layout.exchanges.len(), layout.queues.len());
+    let subscriptions = Resources::of(&layout, &[]).subscriptions.len();
+    let value = json!({"valid": true, "exchanges": exchanges, "queues": queues, "subscriptions": subscriptions, "notes": notes, "warnings": warnings});
+    context.out.result(&value, || {
+        let counts =
+            [count(exchanges, "exchange"), count(queues, "queue"), count(subscriptions, "subscription")].join(", ");
+        format!(
+            "{}{}{} is valid: {counts}.",
+            findings("note", &notes),
+            findings("warning", &warnings),
+            context.config.display()
+        )
+    })?;
+    Ok(Exit::check(!deny_warnings || warnings.is_empty()))
+}
+
+fn message(key: String, headers: &[String]) -> anyhow::Result<Message> {
+    let (mut message, mut copies) = (Message { routing_key: key.into(), ..Message::default() }, Vec::new());
+    for header in headers {
+        let malformed = || {
+            bad_input(
+                format!("cannot read the header {header:?}"),
+                "write -H name=text, or -H name:=5 for a number, true or false",
+            )
+        };
+        let (name, text) = header.split_once('=').ok_or_else(malformed)?;
+        match name.strip_suffix(':') {
+            Some(name) => message.add_header(
+                name.to_owned().into(),
+                serde_json::from_str::<Scalar>(text).map_err(|_| malformed())?.to_value(),
+            ),
+            None if name == "CC" || name == "BCC" => copies.push(Value::text(text)),
+            None => message.add_header(name.to_owned().into(), Value::text(text)),
+        }
+    }
+    if !copies.is_empty() {
+        message.add_header("CC".into(), Value::Array(copies));
+    }
+    Ok(message)
+}
+
+pub fn route(context: &Context, exchange: &str, key: String, headers: &[String]) -> anyhow::Result<Exit> {
+    let (layout, message) = (context.mapping()?.layout, message(key.clone(), headers)?);
+    let paths = Paths::new(&layout);
+    let (hops, attributes) = match exchange {
+        "" | "amq.default" => {
+            let named = layout.queues.keys().filter(|name| message.routing_keys().any(|key| key == name.as_bytes()));
+            let hops = named.map(|name| Hop {
+                exchange: String::new(),
+                to: name.clone(),
+                to_queue: true,
+                because: "its name".into(),
+            });
+            (hops.collect(), Err("the default exchange has no topic: send to the SQS queue itself".into()))
+        }
+        _ if layout.exchanges.contains_key(exchange) => {
+            let hops = paths
+                .route(exchange, &message)
+                .map_err(|why| bad_input(why, "its queues are served by take, which needs no evaluation"))?;
+            (hops, native_attributes(&paths.rules_after(exchange), &message))
+        }
+        _ => {
+            return Err(bad_input(
+                format!("the mapping has no exchange {exchange:?}"),
+                suggest(exchange, layout.exchanges.keys().map(String::as_str), "add it under exchanges:".into()),
+            ));
+        }
+    };
+    let queues: BTreeSet<_> = hops.iter().filter(|hop| hop.to_queue).map(|hop| &hop.to).collect();
+    let missed = queues.iter().filter_map(|name| {
+        Some(Finding::new(
+            name,
+            format!("a native producer would not reach it: {}", paths.native_obstacles(name).remove(exchange)??),
+            "",
+        ))
+    });
+    let notes: Vec<_> = attributes
+        .as_ref()
+        .err()
+        .map(|why| Finding::new("native producers", why, ""))
+        .into_iter()
+        .chain(missed)
+        .collect();
+    let topic = layout.exchanges.contains_key(exchange).then(|| layout.topic_name(exchange));
+    let value =
+        json!({"queues": queues, "attributes": attributes.as_ref().ok(), "topic": topic, "hops": hops, "notes": notes});
+    context.out.result(&value, || {
+        let hop = |Hop { exchange, to, to_queue, because }: &Hop| match layout.queues.get(to).filter(|_| *to_queue) {
+            Some(queue) => format!("{exchange} -> {to} (at {}): {because}\n", queue.stage),
+            None => format!("{exchange} -> exchange {to}: {because}\n"),
+        };
+        let mut text: String = hops.iter().map(hop).collect();
+        if queues.is_empty() {
+            text += &format!("No mapped queue gets {key:?} from {exchange:?}.\n");
+        }
+        if let Some((topic, attributes)) = topic.zip(attributes.ok()) {
+            text += &format!("A native producer publishes to {topic} with the attributes {}\n", json!(attributes));
+        }
+        text + &findings("note", &notes)
+    })
+}
+
+pub fn export(context: &Context, what: Export) -> anyhow::Result<Exit> {
+    let (mapping, out) = (context.mapping()?, &context.out);
+    match what {
+        Export::Terraform(ahead) => {
+            let text = export::terraform(&Resources::of(&mapping.layout, &ahead.stages));
+            if out.json { out.document(&json!({"terraform": text})) } else { out.raw(&text) }
+        }
+        Export::Cloudformation { ahead, only } => {
+            let included = |name: &str| only.as_ref().is_none_or(|only| only.is_match(name).unwrap_or(false));
+            out.document(
+                &export::cloudformation(&Resources::of(&mapping.layout, &ahead.stages), &included)
+                    .map_err(super::BadInput)?,
+            )
+        }
+        Export::Iam { role, account } => {
+            let region = mapping.aws.region.clone().or_else(|| super::env("AWS_REGION")).unwrap_or("*".into());
+            let partition = [("cn-", "aws-cn"), ("us-gov-", "aws-us-gov")]
+                .into_iter()
+                .find(|(start, _)| region.starts_with(start))
+                .map_or("aws", |(_, name)| name);
+            let account = Account { partition: partition.into(), region, id: account };
+            let both = json!({"run": export::iam(&mapping, &account, Role::Run), "apply": export::iam(&mapping, &account, Role::Apply)});
+            out.document(role.map_or(&both, |role| &both[role]))
+        }
+    }
+}

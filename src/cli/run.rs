@@ -1,0 +1,146 @@
+//! The commands that go on until they are done or stopped: `run`, `verify` and `status`.
+
+use std::{
+    io::{IsTerminal, stderr, stdout},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use tokio::net::TcpListener;
+use tracing::{error, info, warn};
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use super::{Context, Exit, args::Run, on_signal, render};
+use crate::{
+    admin,
+    bridge::{Gateway, one_line},
+    migrate::{Migration, Progress, Refused, Scope},
+    plan::Finding,
+};
+
+const APPLY_RETRY: Duration = Duration::from_secs(3);
+
+/// Only hopgate's own events are logged, because those of its libraries can hold bodies and passwords.
+fn start_logging(json: bool, level: tracing::Level) {
+    let layer = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
+    let layer = if json {
+        layer.json().flatten_event(true).with_span_list(false).boxed()
+    } else {
+        layer.with_ansi(stderr().is_terminal()).boxed()
+    };
+    tracing_subscriber::registry().with(layer).with(Targets::new().with_target("hopgate", level)).init();
+}
+
+struct Logged;
+
+impl Progress for Logged {
+    fn phase(&self, what: &str, _: usize) {
+        info!("{what}");
+    }
+
+    fn step(&self) {}
+}
+
+/// Creates what is missing, and returns the revision that has it.
+async fn add_missing(migration: &Migration) -> anyhow::Result<Option<u64>> {
+    // Most starts have nothing to add, and need not get in the way of a cutover.
+    let plan = migration.prepare(Scope::Additions).await?.plan;
+    if plan.changes.is_empty() {
+        plan.refusals
+            .iter()
+            .chain(&plan.drift)
+            .for_each(|Finding { about, text, remedy }| warn!("{about}: {text}; {remedy}"));
+        return Ok(Some(0));
+    }
+    let Some(lock) = migration.broker.admin.lock(&migration.broker.names).await? else {
+        return Ok(None);
+    };
+    let applied = async {
+        migration.resume(&lock).await?;
+        migration.apply(&migration.prepare(Scope::Additions).await?, &lock).await
+    };
+    let result = applied.await;
+    lock.release().await;
+    Ok(Some(result?.0))
+}
+
+/// It runs beside the gateway, and what was applied earlier keeps flowing whatever happens here.
+async fn apply_until_done(migration: &Migration, gateway: &Gateway) -> anyhow::Result<()> {
+    loop {
+        match add_missing(migration).await {
+            Ok(Some(revision)) => break gateway.await_revision(revision),
+            Ok(None) => info!("waiting for another hopgate to finish its change"),
+            Err(error) => match error.downcast_ref::<Refused>() {
+                Some(_) if migration.broker.store().load().await.is_ok_and(|state| state.revision == 0) => {
+                    return Err(error);
+                }
+                Some(Refused(refusals)) => {
+                    refusals
+                        .iter()
+                        .for_each(|Finding { about, text, remedy }| error!("not applied: {about}: {text}; {remedy}"));
+                    break gateway.await_revision(0);
+                }
+                None => warn!("cannot apply yet: {}", one_line(&error)),
+            },
+        }
+        tokio::time::sleep(APPLY_RETRY.mul_f64(0.2 + fastrand::f64())).await;
+    }
+    Ok(())
+}
+
+pub async fn gateway(context: &Context, args: Run) -> anyhow::Result<Exit> {
+    let stop = on_signal()?;
+    let migration = Migration::new(context.mapping()?, Arc::new(Logged)).await?;
+    let listener = TcpListener::bind(args.listen).await.map_err(|error| {
+        anyhow::anyhow!("cannot listen on {}: {error}\nhelp: choose another address with --listen", args.listen)
+    })?;
+    let gateway = Gateway::new(&migration.mapping, migration.broker.clone(), migration.aws.clone())?;
+    start_logging(context.out.json, args.log_level);
+    info!(
+        version = env!("CARGO_PKG_VERSION"),
+        vhost = migration.mapping.rabbitmq.vhost(),
+        "the board is at http://{}/",
+        listener.local_addr()?
+    );
+    if args.apply {
+        gateway.await_revision(u64::MAX);
+    }
+    tokio::select! {
+        ended = gateway.clone().run(stop) => ended?,
+        Err(error) = apply_until_done(&migration, &gateway), if args.apply => return Err(error),
+        served = admin::serve(listener, gateway.clone(), migration.clone()) => served.context("the HTTP server stopped")?,
+    }
+    info!("stopped");
+    Ok(Exit::Done)
+}
+
+pub async fn verify(context: &Context, max_probes: usize) -> anyhow::Result<Exit> {
+    let verdict = context.migration().await?.verify(max_probes, on_signal()?).await?;
+    let verdict = verdict.context("interrupted; the scratch copy was removed")?;
+    context.out.result(&verdict, || render::verdict(&verdict))?;
+    Ok(Exit::check(verdict.mismatches.is_empty()))
+}
+
+pub async fn status(context: &Context, watch: bool) -> anyhow::Result<Exit> {
+    let out = &context.out;
+    if !watch {
+        let status = context.migration().await?.status(true).await?;
+        return out.result(&status, || render::status(&status));
+    }
+    let mut migration = context.migration().await?;
+    loop {
+        // A cutover edits the file while this runs.
+        context.mapping().map(|mapping| migration.mapping = Arc::new(mapping)).ok();
+        let status = migration.status(false).await;
+        if stdout().is_terminal() && !out.json {
+            out.raw("\x1b[H\x1b[2J")?;
+        }
+        match status {
+            Ok(status) if out.json => _ = out.raw(&(serde_json::to_string(&status)? + "\n"))?,
+            Ok(status) => out.say(&render::status(&status)),
+            Err(error) => out.aside(&format!("error: {error:#}")),
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}

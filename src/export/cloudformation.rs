@@ -1,0 +1,75 @@
+//! CloudFormation, as JSON.
+
+use serde_json::{Map, Value as Json, json};
+
+use super::fingerprint;
+use crate::plan::{Arn, Resources};
+
+const MAX_RESOURCES: usize = 500;
+
+fn logical_id(kind: &str, name: &str) -> String {
+    let letters: String = name.chars().filter(char::is_ascii_alphanumeric).take(100).collect();
+    format!("{kind}{letters}{}", fingerprint(name))
+}
+
+/// The policy as a string, which CloudFormation passes on untouched. `${` and `{{` would mean
+/// something to it, and occur only inside JSON strings, where an escape can stand for them.
+fn opaque(policy: &Json) -> Json {
+    policy.to_string().replace("${", "\\u0024{").replace("{{", "\\u007b\\u007b").into()
+}
+
+/// The topics and queues that `included` accepts, with those queues' subscriptions. A resource that
+/// is left out is named by its ARN, so that a large mapping can be several stacks.
+pub fn cloudformation(resources: &Resources, included: &dyn Fn(&str) -> bool) -> Result<Json, String> {
+    let arn = |resource: Arn| match resource {
+        Arn::Topic(name) if included(name) => json!({"Ref": logical_id("Topic", name)}),
+        Arn::Queue(name) if included(name) => json!({"Fn::GetAtt": [logical_id("Queue", name), "Arn"]}),
+        Arn::Topic(name) => {
+            json!({"Fn::Sub": format!("arn:${{AWS::Partition}}:sns:${{AWS::Region}}:${{AWS::AccountId}}:{name}")})
+        }
+        Arn::Queue(name) => {
+            json!({"Fn::Sub": format!("arn:${{AWS::Partition}}:sqs:${{AWS::Region}}:${{AWS::AccountId}}:{name}")})
+        }
+    };
+    let mut all = Map::new();
+    for (name, topic) in resources.topics.iter().filter(|(name, _)| included(name)) {
+        let mut properties = topic.attributes();
+        properties.insert("TopicName", json!(name));
+        all.insert(logical_id("Topic", name), json!({"Type": "AWS::SNS::Topic", "Properties": properties}));
+    }
+    for (name, queue) in resources.queues.iter().filter(|(name, _)| included(name)) {
+        let mut properties = queue.attributes(name, &arn);
+        if let Some(policy) = properties.remove("Policy") {
+            let properties = json!({"Queues": [{"Ref": logical_id("Queue", name)}], "PolicyDocument": policy});
+            all.insert(logical_id("Policy", name), json!({"Type": "AWS::SQS::QueuePolicy", "Properties": properties}));
+        }
+        properties.insert("QueueName", json!(name));
+        let queue = json!({"Type": "AWS::SQS::Queue", "DeletionPolicy": "Retain", "UpdateReplacePolicy": "Retain", "Properties": properties});
+        all.insert(logical_id("Queue", name), queue);
+    }
+    for ((topic, queue), subscription) in resources.subscriptions.iter().filter(|((_, queue), _)| included(queue)) {
+        let mut properties = subscription.attributes(&arn);
+        properties.entry("FilterPolicy").and_modify(|filter| *filter = opaque(filter));
+        properties.extend([
+            ("TopicArn", arn(Arn::Topic(topic))),
+            ("Protocol", json!("sqs")),
+            ("Endpoint", arn(Arn::Queue(queue))),
+        ]);
+        let policies: Vec<_> = [queue, &subscription.dead_letters]
+            .into_iter()
+            .filter(|name| included(name))
+            .map(|name| logical_id("Policy", name))
+            .collect();
+        let id = logical_id("Subscription", &format!("{queue} {topic}"));
+        all.insert(id, json!({"Type": "AWS::SNS::Subscription", "DependsOn": policies, "Properties": properties}));
+    }
+    match all.len() {
+        0 => Err("there is nothing to export\nhelp: add an exchange or a queue, or widen --only".into()),
+        count if count > MAX_RESOURCES => Err(format!(
+            "this is {count} resources, and a stack holds {MAX_RESOURCES}\nhelp: export several stacks with --only PATTERN, the topics first, or use terraform"
+        )),
+        _ => Ok(
+            json!({"AWSTemplateFormatVersion": "2010-09-09", "Description": "Topics, queues and subscriptions for hopgate", "Resources": all}),
+        ),
+    }
+}

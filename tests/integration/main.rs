@@ -1,0 +1,21 @@
+//! Tests of the `hopgate` binary against a real RabbitMQ and a real LocalStack. `make test` starts
+//! both; a test fails if they are missing. The ignored tests are the long ones of `make soak`.
+
+mod board;
+mod brokers;
+mod cli;
+mod cutover;
+mod deploy;
+mod export;
+mod faults;
+mod import;
+mod manual;
+mod messages;
+mod mirror;
+mod plan;
+mod resilience;
+mod rollback;
+mod routing;
+mod shares;
+mod support;
+mod verify;

@@ -121,7 +121,7 @@ fn long_names_are_legal_stable_and_distinct() {
         ["company-search-index-mirror", "company-search-index-mirror-dlq"]
     );
     assert_eq!(layout.queue_name(&b, Side::Live), format!("company-{}-703662cd", "q".repeat(63)));
-    assert_eq!(layout.queue_names(&a, Side::Live)[1], format!("company-{}-HASH2-dlq.fifo", "q".repeat(54)));
+    assert_eq!(layout.queue_names(&a, Side::Live)[1], format!("company-{}-46d0b557-dlq.fifo", "q".repeat(54)));
 }
 
 #[test]

@@ -16,8 +16,7 @@ use super::{BasicProperties, World, broker::connect, eventually, seconds, sleep}
 #[derive(Default)]
 struct Ledger {
     confirmed: Vec<usize>,
-    /// When each number was published.
-    sent: Vec<Instant>,
+    sent: usize,
     /// Nacked or returned.
     refused: usize,
 }
@@ -93,8 +92,8 @@ async fn produce(
                 owed -= 1.0;
                 let number = {
                     let sent = &mut ledger.lock().unwrap().sent;
-                    sent.push(Instant::now());
-                    sent.len() - 1
+                    *sent += 1;
+                    *sent - 1
                 };
                 let ((exchange, key, properties), options) =
                     (shape(number), BasicPublishOptions { mandatory: true, ..Default::default() });
@@ -135,10 +134,6 @@ pub struct Tally {
 impl Load {
     pub fn confirmed(&self) -> usize {
         self.ledger.lock().unwrap().confirmed.len()
-    }
-
-    pub fn sent_at(&self, number: usize) -> Instant {
-        self.ledger.lock().unwrap().sent[number]
     }
 
     /// Waits for this many more confirms.

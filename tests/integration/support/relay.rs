@@ -52,7 +52,7 @@ impl Relay {
                 cuts.mark_unchanged();
                 tokio::spawn(async move {
                     let mut server = TcpStream::connect(("127.0.0.1", to_port)).await.ok()?;
-                    [&client, &server].map(|socket| socket.set_nodelay(true).ok());
+                    client.set_nodelay(true).and(server.set_nodelay(true)).ok()?;
                     let ((from_client, to_client), (from_server, to_server)) = (client.split(), server.split());
                     tokio::select! {
                         () = copy(from_client, to_server, &swaps, stalled.clone()) => {}

@@ -13,6 +13,8 @@ pub const ROUTING_KEY: &str = "routing_key";
 pub const ROUTING_PATH: &str = "routing_path";
 /// Followed by K: the routing path without the key's first K words.
 pub const ROUTING_TAIL: &str = "routing_tail_";
+/// Followed by a header's name: its type and value, where the value alone would be ambiguous.
+pub const TYPED: &str = "hopgate_typed_";
 /// Tells Amazon's extended clients that the body is in S3, and how long it is.
 pub const CLAIM_SIZE: &str = "ExtendedPayloadSize";
 

@@ -164,7 +164,9 @@ impl Gateway {
                     *locked(&self.state) = Arc::new(snapshot);
                     String::new()
                 }
-                Ok(None) if known.revision == 0 => "nothing has been applied yet; waiting for `hopgate apply`".into(),
+                Ok(None) if known.revision == 0 && self.awaited.load(Relaxed) == 1 => {
+                    "nothing has been applied yet; waiting for `hopgate apply`".into()
+                }
                 Ok(None) => String::new(),
                 Err(error) => one_line(&error),
             };

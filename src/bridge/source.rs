@@ -234,7 +234,7 @@ impl Source {
         }
         if !*in_turn && !earlier.is_empty() {
             for queue in earlier {
-                if !broker.admin.is_drained(queue).await? {
+                if !broker.is_drained(queue).await? {
                     return Ok(None);
                 }
             }
@@ -242,13 +242,9 @@ impl Source {
         }
         *in_turn = true;
 
-        // One replica at a time takes a share, or an ordered queue. Asking the management API first
-        // keeps a refusal a second out of the broker's log.
         let single = route.share().is_some() || route.as_take().is_some() && route.order_by.is_some();
-        let lease = single.then(|| broker.names.plain_queue(broker.names.about("lease", &route.queue)));
-        if let Some(lease) = &lease
-            && matches!(broker.management.queue(&lease.name).await, Ok(Some(_)))
-        {
+        let lease = single.then(|| broker.names.lease(&route.queue));
+        if single && broker.is_leased(&route.queue).await.unwrap_or(false) {
             return Ok(None);
         }
         let inlet = Inlet::open(&self.link).await?;

@@ -158,7 +158,7 @@ impl Envelope {
                     | attribute::ROUTING_PATH,
                     _,
                 ) => {}
-                (name, _) if name.starts_with(attribute::ROUTING_TAIL) => {}
+                (name, _) if name.starts_with(attribute::ROUTING_TAIL) || name.starts_with(attribute::TYPED) => {}
                 (attribute::ROUTING_KEY, _) => message.routing_key = bytes,
                 (_, Some(property)) if property.is_number() => {
                     message.set(property, Field::Number(str::from_utf8(&bytes)?.parse()?));

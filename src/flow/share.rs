@@ -88,7 +88,8 @@ impl Share {
         meter.published.advance(seconds);
         meter.delivered.advance(seconds);
         let growth = ready as f64 - *meter.first_ready.get_or_insert(ready) as f64;
-        let flow = (meter.published.total - growth).max(meter.delivered.total);
+        meter.published.total = meter.published.total.max(meter.delivered.total + growth);
+        let flow = meter.published.total - growth;
         let rate = meter.published.behind.max(meter.delivered.behind) / SMOOTHING;
         self.credit += self.fraction * (flow - std::mem::replace(&mut meter.flow, flow));
         self.credit = self.credit.min(SAVED_MESSAGES + SAVED_SECONDS * rate);
@@ -109,12 +110,13 @@ mod tests {
     use super::*;
 
     /// The per cent taken in a minute, with counters that the broker updates every five seconds.
-    fn simulate(percent: u8, mut ready: u64, publishes: u64, old_capacity: u64) -> f64 {
+    fn simulate(percent: u8, mut ready: u64, publishes: u64, old_capacity: u64, first_publish: u64) -> f64 {
         let (start, mut share) = (Instant::now(), Share::new(percent));
         let (mut published, mut delivered, mut reported, mut counted) = (0, 0, [(0, 0.0); 2], [0.0; 2]);
-        // Ten steps a second. The share starts after 12 s, and is measured from 22 s.
-        for step in 0..820 {
-            let now = start + Duration::from_millis(100 * step);
+        // Ten steps a second. The share starts after 12 s, and is measured from 32 s.
+        for step in 0..920 {
+            let (now, publishes) =
+                (start + Duration::from_millis(100 * step), if step < first_publish { 0 } else { publishes });
             if step % 50 == 3 {
                 reported[0] = (published, (published - reported[0].0) as f64 / 5.0);
             } else if step % 50 == 29 {
@@ -132,7 +134,7 @@ mod tests {
             (0..ours).for_each(|_| share.took_one());
             ready -= ours + theirs;
             (published, delivered) = (published + publishes / 10, delivered + ours + theirs);
-            if step >= 220 {
+            if step >= 320 {
                 counted = [counted[0] + ours as f64, counted[1] + theirs as f64];
             }
         }
@@ -145,11 +147,13 @@ mod tests {
             for (ready, publishes, old_capacity) in
                 [(0, 200, 100_000), (0, 5000, 100_000), (1_000_000, 200, 50), (1_000_000, 0, 20)]
             {
-                let taken = simulate(percent, ready, publishes, old_capacity);
-                assert!(
-                    (taken - f64::from(percent)).abs() < 2.0,
-                    "{taken} for {percent}% of {publishes}/s behind {ready}"
-                );
+                for first_publish in [0, 110] {
+                    let taken = simulate(percent, ready, publishes, old_capacity, first_publish);
+                    assert!(
+                        (taken - f64::from(percent)).abs() < 2.0,
+                        "{taken} for {percent}% of {publishes}/s behind {ready}"
+                    );
+                }
             }
         }
     }

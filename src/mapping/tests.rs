@@ -205,3 +205,32 @@ fn a_stage_is_edited_in_place() {
     assert_eq!(edit("  q:\n    stage: ${STAGE}\n"), None);
     assert_eq!(edit("  q: &q {stage: 5%}\n  r: *q\n"), None);
 }
+
+#[test]
+fn the_schema_and_the_manual_have_exactly_the_keys_that_are_read() {
+    let schema: serde_json::Value = serde_json::from_str(SCHEMA).unwrap();
+    let manual = include_str!("../../docs/mapping.md");
+    let nested = [
+        "rabbitmq",
+        "rabbitmq/tls",
+        "aws",
+        "gateway",
+        "gateway/retry",
+        "gateway/breaker",
+        "gateway/dedup",
+        "gateway/mirror",
+    ];
+    let nested = nested.map(|path| (format!("/properties/{}", path.replace('/', "/properties/")), path));
+    let listed = [("exchange", "exchanges/x"), ("queue", "queues/q"), ("binding", "queues/q/bindings")]
+        .map(|(name, path)| (format!("/definitions/{name}"), path));
+    for (pointer, path) in nested.into_iter().chain(listed) {
+        let text = path.rsplit('/').fold("{zzz: 1}".to_owned(), |inner, key| format!("{{{key}: {inner}}}"));
+        let remedy = parse(&text).unwrap_err().remedy;
+        let read: std::collections::BTreeSet<_> = remedy.strip_prefix("use one of ").unwrap().split(", ").collect();
+        assert!(schema.pointer(&pointer).unwrap()["properties"].as_object().unwrap().keys().eq(&read), "{path}");
+        assert!(
+            read.iter().all(|key| manual.contains(&format!("{key}`")) || manual.contains(&format!("`{key}."))),
+            "{path}"
+        );
+    }
+}

@@ -219,7 +219,7 @@ impl Migration {
     async fn await_drained(&self, queue: &str, settled: bool) -> anyhow::Result<bool> {
         let (mut shortest, mut deadline) = (u64::MAX, Instant::now() + PATIENCE);
         while let Some(counts) = self.broker.admin.counts(queue).await? {
-            if counts.ready == 0 && (!settled && counts.consumers > 0 || self.broker.admin.is_drained(queue).await?) {
+            if counts.ready == 0 && (!settled && counts.consumers > 0 || self.broker.is_drained(queue).await?) {
                 break;
             }
             if counts.ready < shortest {
@@ -240,15 +240,15 @@ impl Migration {
         }
         let ordered = |name: &String| applied.layout.order(&applied.layout.queues[name]).is_some();
         let drained = for_each(&draining, |name| self.await_drained(name, ordered(name))).await?;
-        for (name, drained) in draining.into_iter().zip(drained) {
+        for (name, drained) in draining.iter().zip(drained) {
             waiting.extend((!drained).then(|| {
                 Finding::new(
-                    &name,
+                    name,
                     "its old queue has not drained, so drift would be repeated",
                     "with a gateway running, run `hopgate apply`",
                 )
             }));
-            applied.queues.entry(name).or_default().drained = drained;
+            applied.queues.entry(name.clone()).or_default().drained = drained;
         }
         let licensed = applied
             .queues
@@ -257,7 +257,20 @@ impl Migration {
             .map(|(name, _)| self.broker.names.drift_licence(name));
         for_each(licensed, async |licence| self.broker.admin.declare_queue(&licence).await).await?;
         self.broker.store().save(state, lock).await?;
+        for_each(draining.iter().filter(|name| state.applied.record(name).drained), |name| self.await_licensed(name))
+            .await?;
         Ok(waiting)
+    }
+
+    /// Gives the replicas that take from the queue a moment to start watching for drift.
+    async fn await_licensed(&self, queue: &str) -> anyhow::Result<()> {
+        let (licence, deadline) = (self.broker.names.drift_licence(queue).name, Instant::now() + PATIENCE / 2);
+        let consumers =
+            async |queue: &str| anyhow::Ok(self.broker.admin.counts(queue).await?.unwrap_or_default().consumers);
+        while consumers(&licence).await? < consumers(queue).await?.max(1) && Instant::now() < deadline {
+            sleep(POLL).await;
+        }
+        Ok(())
     }
 
     async fn delete_drained_taps(&self, state: &mut Snapshot, lock: &Lock) -> anyhow::Result<Vec<Finding>> {

@@ -129,7 +129,7 @@ impl Migration {
         }
         tokio::time::sleep(PAUSE).await;
         for name in &left.broker_queues {
-            if !admin.is_drained(name).await? {
+            if !self.broker.is_drained(name).await? {
                 for_each(applied.taps.iter().filter(|tap| !tap.retired), |tap| self.restore_tap(tap)).await?;
                 return Err(Refused::error(
                     name,

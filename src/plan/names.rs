@@ -74,6 +74,11 @@ impl Names {
         self.plain_queue(self.about("drift", queue))
     }
 
+    /// An exclusive queue, held by the one replica that takes a share or an ordered queue.
+    pub fn lease(&self, queue: &str) -> OwnQueue {
+        self.plain_queue(self.about("lease", queue))
+    }
+
     /// A classic queue that dead-letters nowhere, whatever the user's policies say.
     pub fn plain_queue(&self, name: String) -> OwnQueue {
         queue(name, json!({"x-queue-type": "classic", "x-dead-letter-exchange": self.shed()}))

@@ -158,7 +158,7 @@ impl Admin {
     ///
     /// A quorum queue that is slow to answer reports zeros. So this attaches a consumer, and
     /// believes only an answer that counts it.
-    pub async fn is_drained(&self, queue: &str) -> anyhow::Result<bool> {
+    pub(super) async fn is_drained(&self, queue: &str) -> anyhow::Result<bool> {
         match self.counts(queue).await? {
             None => return Ok(true),
             Some(counts) if counts != Counts::default() => return Ok(false),

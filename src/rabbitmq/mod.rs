@@ -38,6 +38,17 @@ impl Broker {
         Ok(Self { names, connector, management, admin })
     }
 
+    /// Whether the queue has nothing ready, and nobody holds a message of it. An ordered take may
+    /// hold some after it has cancelled its consumer, but keeps its lease until it has none.
+    pub async fn is_drained(&self, queue: &str) -> anyhow::Result<bool> {
+        Ok(!self.is_leased(queue).await? && self.admin.is_drained(queue).await?)
+    }
+
+    /// Asked of the management API, since AMQP would answer with an error in the broker's log.
+    pub async fn is_leased(&self, queue: &str) -> anyhow::Result<bool> {
+        Ok(self.management.queue(&self.names.lease(queue).name).await?.is_some())
+    }
+
     pub fn store(&self) -> Store<'_> {
         Store(self)
     }

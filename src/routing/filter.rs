@@ -16,7 +16,6 @@ pub enum Test {
     Prefix(String),
     Suffix(String),
     Is(String),
-    Number(i64),
 }
 
 impl Test {
@@ -48,7 +47,6 @@ impl Test {
             Self::Prefix(text) => json!({"prefix": text}),
             Self::Suffix(text) => json!({"suffix": text}),
             Self::Is(text) => json!(text),
-            Self::Number(number) => json!({"numeric": ["=", number]}),
         }
     }
 }

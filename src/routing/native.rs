@@ -11,7 +11,7 @@ use super::{
     topic::{is_wildcard, words},
 };
 use crate::{
-    attribute::{self, ROUTING_KEY, ROUTING_PATH, ROUTING_TAIL},
+    attribute::{self, ROUTING_KEY, ROUTING_PATH, ROUTING_TAIL, TYPED},
     contract,
     message::{Message, Value},
 };
@@ -109,24 +109,43 @@ fn headers(rule: &HeaderRule) -> Result<Filter, String> {
         if !attribute::suits_header(name) {
             return Err(format!("tests {name:?}, which cannot be an attribute's name"));
         }
-        let test = match wanted {
-            Scalar::Present => Test::Exists,
-            _ => value_test(&wanted.to_value())
+        let one = match wanted {
+            Scalar::Present => Filter::test(name, Test::Exists),
+            _ => comparable(name, &wanted.to_value())
+                .map(|(attribute, text)| Filter::test(&attribute, Test::Is(text)))
                 .ok_or_else(|| format!("compares {name:?} with a value that no attribute can hold"))?,
         };
-        let one = Filter::test(name, test);
         filter = if all { filter.and(&one)? } else { filter.or(one) };
     }
     Ok(filter)
 }
 
-fn value_test(value: &Value) -> Option<Test> {
-    match value {
+/// The attribute and the text by which a filter recognises this header value. Whatever reads as a
+/// number or a boolean gets an attribute that names its type, since RabbitMQ tells `1` from `"1"`
+/// and LocalStack does not.
+fn comparable(name: &str, value: &Value) -> Option<(String, String)> {
+    let typed = match value {
+        Value::Int(_, number) => format!("integer:{number}"),
+        Value::Bool(value) => format!("bool:{value}"),
         Value::Text(text) | Value::Bytes(text) => {
-            contract::attribute_text(text).filter(|text| *text != OTHER_VALUE).map(|text| Test::Is(text.into()))
+            match contract::attribute_text(text).filter(|text| *text != OTHER_VALUE)? {
+                text if text.parse::<i64>().is_ok() || text.parse::<bool>().is_ok() => format!("text:{text}"),
+                text => return Some((name.into(), text.into())),
+            }
         }
-        Value::Int(_, number) if contract::NUMBERS.contains(number) => Some(Test::Number(*number)),
-        _ => None,
+        _ => return None,
+    };
+    Some((format!("{TYPED}{name}"), typed)).filter(|(attribute, _)| contract::is_attribute_name(attribute))
+}
+
+/// A header as its consumers see it.
+fn plain(value: &Value) -> Json {
+    match value {
+        Value::Int(_, number) if contract::NUMBERS.contains(number) => json!(number),
+        Value::Int(_, number) => json!(number.to_string()),
+        Value::Bool(value) => json!(value.to_string()),
+        Value::Text(text) | Value::Bytes(text) => json!(contract::attribute_text(text).unwrap_or(OTHER_VALUE)),
+        _ => json!(OTHER_VALUE),
     }
 }
 
@@ -157,14 +176,12 @@ pub fn native_attributes<'a>(
                 }
             }
             Rule::Headers(rule) => {
-                for name in rule.headers.keys().filter(|name| attribute::suits_header(name)) {
-                    let value = match message.header(name).map(value_test) {
-                        None => continue,
-                        Some(Some(Test::Is(text))) => json!(text),
-                        Some(Some(Test::Number(number))) => json!(number),
-                        Some(_) => json!(OTHER_VALUE),
-                    };
-                    attributes.insert(name.clone(), value);
+                for (name, wanted) in rule.headers.iter().filter(|(name, _)| attribute::suits_header(name)) {
+                    let Some(value) = message.header(name) else { continue };
+                    attributes.insert(name.clone(), plain(value));
+                    let tested = comparable(name, value)
+                        .filter(|actual| comparable(name, &wanted.to_value()).as_ref() == Some(actual));
+                    attributes.extend(tested.map(|(attribute, text)| (attribute, json!(text))));
                 }
             }
             _ => {}

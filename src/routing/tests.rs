@@ -43,7 +43,6 @@ fn passes(policy: &Json, attributes: &BTreeMap<String, Json>) -> bool {
                 "exists" => *operand == value.is_some(),
                 "prefix" => text.is_some_and(|text| text.starts_with(operand.as_str().unwrap())),
                 "suffix" => text.is_some_and(|text| text.ends_with(operand.as_str().unwrap())),
-                "numeric" => value == Some(&operand[1]),
                 other => panic!("unexpected operator {other}"),
             },
         })

@@ -46,12 +46,12 @@ async fn every_message_is_handled_once(kind: &str) {
     world.hopgate("plan").await.expect(0, "No changes");
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_walk_handles_every_message_once_on_a_classic_queue() {
     every_message_is_handled_once("classic").await;
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn the_walk_handles_every_message_once_on_a_quorum_queue() {
     every_message_is_handled_once("quorum").await;
 }

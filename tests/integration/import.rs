@@ -103,7 +103,14 @@ async fn corpus_exports_import_into_mappings_that_pass_check() {
 #[ignore = "needs HOPGATE_CORPUS"]
 async fn corpus_topologies_pass_verify_on_a_real_broker() {
     for name in ["ONSdigital-census-rm-docker-dev", "ONSdigital-ssdc-rm-docker-dev", "ELIXIR-NO-FEGA-Norway"] {
-        let (world, export) = (World::new().await, read(&corpus(&format!("definitions/{name}.json"))));
+        let (world, mut export) = (World::new().await, read(&corpus(&format!("definitions/{name}.json"))));
+        // The broker refuses a binding to a queue that the export does not declare.
+        let queues = export["queues"].as_array().unwrap().clone();
+        let declared = |binding: &Json| {
+            binding["destination_type"] == "exchange"
+                || queues.iter().any(|queue| queue["name"] == binding["destination"])
+        };
+        export["bindings"].as_array_mut().unwrap().retain(declared);
         let lists = ["exchanges", "queues", "bindings", "policies"]
             .map(|list| (list.to_owned(), export.get(list).cloned().unwrap_or(json!([]))));
         world.api(Method::POST, "definitions/VHOST", Json::Object(lists.into_iter().collect())).await;

@@ -1,1 +1,143 @@
+//! The README and the docs say what is true.
 
+use std::path::PathBuf;
+
+use clap::Parser;
+
+use crate::support::*;
+
+fn files(folder: &str, extension: &str) -> Vec<PathBuf> {
+    let paths = project(folder).read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.filter(|path| path.extension().is_some_and(|found| found == extension)).collect()
+}
+
+fn pages() -> Vec<(PathBuf, String)> {
+    [files("", "md"), files("docs", "md")]
+        .concat()
+        .into_iter()
+        .map(|path| (path.clone(), std::fs::read_to_string(path).unwrap()))
+        .collect()
+}
+
+fn blocks(language: &str) -> Vec<String> {
+    let fence = format!("```{language}\n");
+    pages()
+        .iter()
+        .flat_map(|(_, text)| text.split(&fence).skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()))
+        .collect()
+}
+
+#[tokio::test]
+async fn every_mapping_passes_check_and_the_schema() {
+    let world = World::new().await;
+    world.write("schema.json", world.hopgate("schema").await.ok().stdout);
+    let mappings =
+        [blocks("yaml"), files("mappings", "yaml").iter().map(|path| std::fs::read_to_string(path).unwrap()).collect()]
+            .concat();
+    assert!(mappings.len() >= 5);
+    let validate = async || {
+        Ran::of(world.program(tool("checks", "check-jsonschema")).args(["--schemafile", "schema.json", "hopgate.yaml"]))
+            .await
+    };
+    for mapping in mappings {
+        world.write("hopgate.yaml", mapping);
+        world.hopgate("check --deny-warnings").await.ok();
+        validate().await.ok();
+    }
+    world.mapping("queues: {q: {bindngs: []}}");
+    validate().await.expect(1, "bindngs");
+}
+
+#[test]
+fn every_command_parses_and_every_link_leads_somewhere() {
+    let makefile = std::fs::read_to_string(project("Makefile")).unwrap();
+    let blocks = blocks("sh");
+    for line in blocks.iter().flat_map(|block| block.lines()) {
+        let words: Vec<_> = line
+            .split_whitespace()
+            .take_while(|word| !["#", ">"].contains(word))
+            .map(|word| word.trim_matches('\''))
+            .collect();
+        match words[0] {
+            "hopgate" => assert!(hopgate::cli::Cli::try_parse_from(&words).is_ok(), "{line}"),
+            "make" => assert!(makefile.contains(&format!("\n{}:", words[1])), "{line}"),
+            program => assert!(project(program).exists(), "{line}"),
+        }
+    }
+    for (path, text) in pages() {
+        for link in text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name("").join(file) };
+            let has_heading = || {
+                std::fs::read_to_string(&target)
+                    .unwrap()
+                    .to_lowercase()
+                    .contains(&format!("# {}\n", anchor.replace('-', " ")))
+            };
+            assert!(target.exists() && (anchor.is_empty() || has_heading()), "{link} in {path:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_readmes_steps_and_the_example_programs_work() {
+    let world = World::new().await;
+    world.exchange("orders", "topic").await;
+    world.queue("billing").await;
+    world.bind("billing", "orders", "order.*.paid").await;
+    world.write("hopgate.yaml", world.hopgate("import").await.ok().stdout);
+    world.hopgate("verify").await.expect(0, "SQS got exactly what RabbitMQ routed");
+    let _gateway = world.gateway().await;
+    world.cutover("billing mirror").await;
+    world.cutover("billing 100%").await;
+    world.publish("orders", "order.eu.paid", b"\xff").await;
+    let example = async |name: &str, arguments: &[&str]| {
+        Ran::of(
+            world.program(tool("clients", "python")).arg(project(&format!("docs/examples/{name}.py"))).args(arguments),
+        )
+        .await
+        .ok()
+        .stdout
+    };
+    for key in ["order.us.paid", "order.us.east.paid"] {
+        let mut producer = world.program(tool("clients", "python"));
+        producer.env("AWS_ENDPOINT_URL", setting("AWS_ENDPOINT_URL")).arg(project("docs/examples/producer.py"));
+        Ran::of(producer.args([&world.topic_arn("orders"), key, "native"])).await.ok();
+    }
+    eventually("both arrive", async || world.sqs_depth("billing").await == 2).await;
+    assert_eq!(
+        example("consumer", &[&format!("{}-billing", world.id)]).await,
+        "order.eu.paid b'\\xff'\norder.us.paid b'native'\n"
+    );
+    world.hopgate("rollback billing --yes").await.expect(0, "Returned 0 messages");
+}
+
+#[test]
+fn imports_run_one_way() {
+    let order = "message contract attribute routing envelope flow mapping topology plan assess export rabbitmq aws bridge migrate admin cli";
+    let order: Vec<_> = order.split(' ').collect();
+    let mut todo = vec![project("src")];
+    while let Some(path) = todo.pop() {
+        if path.is_dir() {
+            todo.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+            continue;
+        }
+        let top =
+            path.strip_prefix(project("src")).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+        let Some(rank) = order.iter().position(|module| *module == top) else {
+            assert!(["lib", "main"].contains(&top), "{top} has no place");
+            continue;
+        };
+        let text = std::fs::read_to_string(&path).unwrap();
+        let grouped = text
+            .split("\nuse crate::{")
+            .skip(1)
+            .flat_map(|rest| rest.split(';').next().unwrap().split("::{").flat_map(|part| part.split([',', '\n'])));
+        for used in grouped
+            .chain(text.split("crate::").skip(1))
+            .map(|path| path.trim().split(|c: char| !c.is_alphanumeric()).next().unwrap())
+        {
+            assert!(!order[rank + 1..].contains(&used), "{path:?} imports {used}");
+        }
+    }
+}

@@ -103,7 +103,9 @@ async fn awkward_messages_arrive_and_can_be_rebuilt_on_both_paths() {
     for (original, id) in originals.iter().zip(cases.iter().map(|case| case.0).chain(["huge"])) {
         let [mut taken, mut tapped] = [find(&taken, id), find(&tapped, id)];
         assert_eq!(&taken.decode().unwrap(), original, "{id}");
-        for envelope in [&mut taken, &mut tapped] { envelope.attributes.retain(|(name, _)| name != "hopgate_to"); }
+        for envelope in [&mut taken, &mut tapped] {
+            envelope.attributes.retain(|(name, _)| name != "hopgate_to");
+        }
         assert_eq!(taken, tapped, "{id} has one format on both paths");
     }
     let one = |id| find(&tapped, id);

@@ -39,11 +39,11 @@ fn near_keys(pattern: &str, wildcards: bool) -> Vec<String> {
         });
         words.collect::<Vec<_>>().join(".")
     };
-    let key = filled(&["w"]);
+    let (key, short) = (filled(&["w"]), filled(&[]));
     let (without_first, without_last) =
         (key.split_once('.').map_or("", |split| split.1), key.rsplit_once('.').map_or("", |split| split.0));
-    let longer = [format!("{key}.z"), format!("z.{key}"), format!("{key}z"), format!("z{key}")];
-    [key.clone(), filled(&[]), filled(&["w", "w"]), without_last.into(), without_first.into()]
+    let longer = [format!("{key}.z"), format!("z.{key}"), format!("{short}z"), format!("z{short}")];
+    [key.clone(), short, filled(&["w", "w"]), without_last.into(), without_first.into()]
         .into_iter()
         .chain(longer)
         .chain([key.to_uppercase()])

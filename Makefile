@@ -2,8 +2,11 @@
 STACK := localstack/stack.py run
 TOOLS = $$(localstack/install.py $(1))
 HOPGATE ?= $(or $(CARGO_TARGET_DIR),target)/release/hopgate
+# For the tests that need a program which only the system's packages have. .ci/run installs those.
+IF_INSTALLED = if ! command -v $(1) > /dev/null; then echo "Not run: $(2) needs $(1) on PATH."; \
+	elif [ -z "$(ONLY)" ]; then cargo test --locked --test integration -- --ignored $(2); fi
 
-.PHONY: demo test soak bench lint release
+.PHONY: demo test test-on-stack soak bench lint release
 
 demo: release
 	$(STACK) "$(call TOOLS,clients)/python" localstack/demo.py $(HOPGATE)
@@ -13,13 +16,15 @@ test:
 	localstack/install.py clients > /dev/null
 	localstack/install.py checks > /dev/null
 	cargo test --locked --no-run
-	$(STACK) cargo test --locked -- --test-threads 4 $(ONLY)
-	@if command -v chromedriver > /dev/null; \
-	then $(STACK) cargo test --locked --test integration -- --ignored board::; \
-	else echo "Not run: the board's test, which needs chromium and chromedriver on PATH."; fi
+	$(STACK) $(MAKE) --no-print-directory test-on-stack
+
+test-on-stack:
+	cargo test --locked -- --test-threads 4 $(ONLY)
+	@$(call IF_INSTALLED,chromedriver,board::)
+	@$(call IF_INSTALLED,promtool,promtool_)
 
 soak:
-	$(STACK) cargo test --locked --release --test integration -- --ignored --nocapture --test-threads 1 --skip board:: --skip corpus_ $(ONLY)
+	$(STACK) cargo test --locked --release --test integration -- --ignored --nocapture --test-threads 1 $(or $(ONLY),the_long_run within_two_points)
 
 bench: release
 	$(STACK) cargo bench --locked --bench bench -- $(ONLY)

@@ -54,7 +54,7 @@ fn mapping(bridge: Bridge, twist: Twist, store: Option<&Valkey>) -> String {
         if bridge == Bridge::Tap { "sqs" } else { "100%" }
     );
     for queue in (1..100).filter(|_| twist == Twist::ManyBindings) {
-        let key = |at| {
+        let key = |at: usize| {
             if queue < 3 && at == 0 {
                 "a.*".into()
             } else {

@@ -83,12 +83,17 @@ pub async fn meter(gateway: &Gateway, queue: &str, share: Option<&Mutex<Share>>)
         return std::future::pending().await;
     };
     let counters = async {
+        // The lease has a consumer on the session's channel, which gives away that channel's name.
+        let (management, lease, mut channel) = (&gateway.broker.management, gateway.broker.names.lease(queue), None);
         loop {
             // A share whose counters are stale takes nothing, and the follower logs the cause.
-            if let Ok(Some(info)) = gateway.broker.management.queue(queue).await {
-                let stats = info.message_stats;
-                let delivered = (stats.deliver_get, stats.deliver_get_details.rate);
-                locked(share).counters((stats.publish, stats.publish_details.rate), delivered, Instant::now());
+            if channel.is_none() {
+                channel = management.channel_of(&lease.name).await.unwrap_or_default();
+            }
+            if let Some(channel) = &channel
+                && let Ok(Some(counts)) = management.deliveries(queue, channel).await
+            {
+                locked(share).counters(counts, Instant::now());
             }
             sleep(COUNTERS_EVERY).await;
         }

@@ -25,7 +25,7 @@ use crate::{
     flow::{Breaker, BreakerState, Permit},
     mapping::Stage,
     plan::{Account, Sought, Tap, undeliverable},
-    rabbitmq::{Consumer, Inlet, Link, is_missing},
+    rabbitmq::{Inlet, Link, is_missing},
 };
 
 const WAIT: Duration = Duration::from_millis(500);
@@ -201,13 +201,13 @@ impl Source {
     async fn session(
         self: &Arc<Self>,
         gateway: &Arc<Gateway>,
-        Opened { inlet, licence, _lease }: Opened,
+        Opened { inlet, licensed }: Opened,
     ) -> anyhow::Result<()> {
         self.set(Activity::Working, None);
-        let result = session::run(gateway, self, &inlet, licence.is_some()).await;
+        let mut result = session::run(gateway, self, &inlet, licensed).await;
         if result.is_ok() {
             // A round trip to the queue, so that it has the last acks before the channel closes.
-            inlet.counts(&self.route.queue).await?;
+            result = inlet.counts(&self.route.queue).await.map(drop);
         }
         inlet.close().await;
         result
@@ -243,7 +243,6 @@ impl Source {
         *in_turn = true;
 
         let single = route.share().is_some() || route.as_take().is_some() && route.order_by.is_some();
-        let lease = single.then(|| broker.names.lease(&route.queue));
         if single && broker.is_leased(&route.queue).await.unwrap_or(false) {
             return Ok(None);
         }
@@ -255,18 +254,16 @@ impl Source {
         if ready > MIN_PREFETCH && self.size.load(Relaxed) == 0 {
             self.guess_size(gateway).await;
         }
-        let _lease = match &lease {
-            Some(lease) => match inlet.lock(lease).await? {
-                None => return Ok(None),
-                held => held,
-            },
-            None => None,
-        };
+        if single && !inlet.lock(&broker.names.lease(&route.queue)).await? {
+            return Ok(None);
+        }
         let licence = broker.names.drift_licence(&route.queue).name;
         let licensed = route.as_take().is_some_and(|take| take.acks_drift)
             && broker.admin.counts(&licence).await.is_ok_and(|counts| counts.is_some());
-        let licence = if licensed { Some(inlet.consume(&licence, 1, false).await?) } else { None };
-        Ok(Some(Opened { inlet, licence, _lease }))
+        if licensed {
+            inlet.consume(&licence, 1, false).await?;
+        }
+        Ok(Some(Opened { inlet, licensed }))
     }
 
     /// So that a backlog of large messages is not asked for all at once.
@@ -301,11 +298,9 @@ impl Source {
     }
 }
 
-/// A channel, with the consumers that stand for its rights.
 struct Opened {
     inlet: Inlet,
-    /// A handover backwards deletes this queue once it has no consumer, and so knows that no
-    /// replica acks drift any longer.
-    licence: Option<Consumer>,
-    _lease: Option<Consumer>,
+    /// Whether the channel consumes the queue's drift licence. A handover backwards deletes that once
+    /// it has no consumer, and so knows that no replica acks drift any longer.
+    licensed: bool,
 }

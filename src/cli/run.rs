@@ -124,14 +124,12 @@ pub async fn verify(context: &Context, max_probes: usize) -> anyhow::Result<Exit
 
 pub async fn status(context: &Context, watch: bool) -> anyhow::Result<Exit> {
     let out = &context.out;
+    let migration = context.migration().await?;
     if !watch {
-        let status = context.migration().await?.status(true).await?;
+        let status = migration.status(true).await?;
         return out.result(&status, || render::status(&status));
     }
-    let mut migration = context.migration().await?;
     loop {
-        // A cutover edits the file while this runs.
-        context.mapping().map(|mapping| migration.mapping = Arc::new(mapping)).ok();
         let status = migration.status(false).await;
         if stdout().is_terminal() && !out.json {
             out.raw("\x1b[H\x1b[2J")?;

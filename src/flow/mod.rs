@@ -15,4 +15,4 @@ pub use lanes::Lanes;
 pub use ledger::{Ack, Ledger};
 pub use limit::Limit;
 pub use retry::{Budget, RetrySettings};
-pub use share::Share;
+pub use share::{Deliveries, Share};

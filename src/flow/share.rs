@@ -1,56 +1,41 @@
-//! Holds a take at its share of a queue's flow. Each message that leaves the queue, to anyone, earns
-//! that fraction of a credit, and each one that hopgate takes costs a whole one.
+//! Holds a take at its share of a queue's flow. The flow earns credit, and each message taken costs one.
 //!
-//! What left is what was published less what the backlog grew by. The broker's count of deliveries
-//! would be simpler, but it lags by seconds, and under a backlog it mostly echoes hopgate's own
-//! takes, so a large share would need minutes to build up. It serves as a floor, for messages that
-//! the publish count misses, such as dead letters.
+//! While the queue is nearly empty, producers set the flow, and each delivery to anyone earns the
+//! share. Behind a backlog the flow is mostly an echo of what hopgate takes, which the broker reports
+//! seconds late, so a large share would need minutes to build up. There the old consumers set the
+//! pace, and each of their deliveries earns share / (1 - share).
 
 use std::time::{Duration, Instant};
 
-/// Smooths counters that the broker updates every few seconds.
+/// Seconds over which to spread counters that the broker updates in steps.
 const SMOOTHING: f64 = 3.0;
 /// Without fresh counters for this long, the old consumers get everything.
 const STALE: Duration = Duration::from_secs(5);
-/// Credit saved up is limited, so that a purge or a pause is not followed by a long run at 100%.
-const SAVED_SECONDS: f64 = 5.0;
-const SAVED_MESSAGES: f64 = 20.0;
+/// Until then, an earlier session's deliveries may still be reported, and would look like old consumers'.
+const WARM_UP: Duration = Duration::from_secs(6);
+/// Credit saved up is limited, so that a pause is not followed by a long run at 100%.
+const SAVED_SECONDS: f64 = 2.0;
+const SAVED_MESSAGES: f64 = 10.0;
+/// A backlog is more than this many messages, and more than a second's flow.
+const MIN_BACKLOG: f64 = 20.0;
 
-/// A counter of the broker's, and its rate.
-pub type Reading = (u64, f64);
-
-struct Smoothed {
-    last: u64,
-    /// Counted by the broker, and not yet passed on.
-    behind: f64,
-    total: f64,
-}
-
-impl Smoothed {
-    fn new((count, rate): Reading) -> Self {
-        Self { last: count, behind: rate.max(0.0) * SMOOTHING, total: 0.0 }
-    }
-
-    fn read(&mut self, (count, _): Reading) {
-        // The broker's counters restart with its nodes.
-        self.behind += count.saturating_sub(self.last) as f64;
-        self.last = count;
-    }
-
-    fn advance(&mut self, seconds: f64) {
-        let step = self.behind * (seconds / SMOOTHING).min(1.0);
-        self.behind -= step;
-        self.total += step;
-    }
+/// The broker's counts of deliveries, as of one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Deliveries {
+    pub all: u64,
+    /// Those to this session's channel.
+    pub ours: u64,
+    /// Of `all`, a second.
+    pub rate: f64,
 }
 
 struct Meter {
-    published: Smoothed,
-    delivered: Smoothed,
+    last: Deliveries,
+    started: Instant,
     read_at: Instant,
     advanced_at: Instant,
-    first_ready: Option<u64>,
-    flow: f64,
+    /// Reported and not yet turned into credit: deliveries to anyone, and to the old consumers.
+    pending: [f64; 2],
 }
 
 pub struct Share {
@@ -65,34 +50,38 @@ impl Share {
     }
 
     /// Takes in the management API's counters.
-    pub fn counters(&mut self, published: Reading, delivered: Reading, now: Instant) {
-        match self.meter.as_mut().filter(|meter| now < meter.read_at + STALE) {
+    pub fn counters(&mut self, counts: Deliveries, now: Instant) {
+        // The counters restart with the broker's nodes.
+        match self.meter.as_mut().filter(|meter| now < meter.read_at + STALE && counts.all >= meter.last.all) {
             Some(meter) => {
-                meter.published.read(published);
-                meter.delivered.read(delivered);
-                meter.read_at = now;
+                let all = (counts.all - meter.last.all) as f64;
+                let theirs = if now < meter.started + WARM_UP {
+                    0.0
+                } else {
+                    all - (counts.ours as f64 - meter.last.ours as f64)
+                };
+                (meter.pending, meter.last, meter.read_at) =
+                    ([meter.pending[0] + all, meter.pending[1] + theirs], counts, now);
             }
             None => {
-                let (published, delivered) = (Smoothed::new(published), Smoothed::new(delivered));
-                self.meter =
-                    Some(Meter { published, delivered, read_at: now, advanced_at: now, first_ready: None, flow: 0.0 });
-                self.credit = 0.0;
+                let pending = [counts.rate.max(0.0) * SMOOTHING, 0.0];
+                (self.meter, self.credit) =
+                    (Some(Meter { last: counts, started: now, read_at: now, advanced_at: now, pending }), 0.0);
             }
         }
     }
 
-    /// Takes in the queue's exact backlog.
+    /// Takes in the queue's exact backlog, and earns the credit for the time since the last call.
     pub fn backlog(&mut self, ready: u64, now: Instant) {
         let Some(meter) = &mut self.meter else { return };
-        let seconds = now.saturating_duration_since(std::mem::replace(&mut meter.advanced_at, now)).as_secs_f64();
-        meter.published.advance(seconds);
-        meter.delivered.advance(seconds);
-        let growth = ready as f64 - *meter.first_ready.get_or_insert(ready) as f64;
-        meter.published.total = meter.published.total.max(meter.delivered.total + growth);
-        let flow = meter.published.total - growth;
-        let rate = meter.published.behind.max(meter.delivered.behind) / SMOOTHING;
-        self.credit += self.fraction * (flow - std::mem::replace(&mut meter.flow, flow));
-        self.credit = self.credit.min(SAVED_MESSAGES + SAVED_SECONDS * rate);
+        let seconds =
+            now.saturating_duration_since(std::mem::replace(&mut meter.advanced_at, now)).as_secs_f64().min(SMOOTHING);
+        let [all, theirs] = meter.pending.map(|pending| pending / SMOOTHING);
+        meter.pending = meter.pending.map(|pending| pending * (1.0 - seconds / SMOOTHING));
+        let behind = ready as f64 > all.max(MIN_BACKLOG) && now >= meter.started + WARM_UP;
+        let earning = self.fraction * if behind { theirs / (1.0 - self.fraction) } else { all };
+        self.credit =
+            (self.credit + earning * seconds).min(SAVED_MESSAGES + SAVED_SECONDS * self.fraction * all.max(earning));
     }
 
     pub fn took_one(&mut self) {
@@ -110,20 +99,17 @@ mod tests {
     use super::*;
 
     /// The per cent taken in a minute, with counters that the broker updates every five seconds.
-    fn simulate(percent: u8, mut ready: u64, publishes: u64, old_capacity: u64, first_publish: u64) -> f64 {
+    fn simulate(percent: u8, mut ready: u64, publishes: u64, old_capacity: u64) -> f64 {
         let (start, mut share) = (Instant::now(), Share::new(percent));
-        let (mut published, mut delivered, mut reported, mut counted) = (0, 0, [(0, 0.0); 2], [0.0; 2]);
-        // Ten steps a second. The share starts after 12 s, and is measured from 32 s.
-        for step in 0..920 {
-            let (now, publishes) =
-                (start + Duration::from_millis(100 * step), if step < first_publish { 0 } else { publishes });
-            if step % 50 == 3 {
-                reported[0] = (published, (published - reported[0].0) as f64 / 5.0);
-            } else if step % 50 == 29 {
-                reported[1] = (delivered, (delivered - reported[1].0) as f64 / 5.0);
+        let (mut actual, mut reported, mut counted) = (Deliveries::default(), Deliveries::default(), [0.0; 2]);
+        // Ten steps a second. The share starts with the load, and is measured from 20 s.
+        for step in 0..800 {
+            let now = start + Duration::from_millis(100 * step);
+            if step % 50 == 29 {
+                reported = Deliveries { rate: (actual.all - reported.all) as f64 / 5.0, ..actual };
             }
-            if step >= 120 && step % 10 == 0 {
-                share.counters(reported[0], reported[1], now);
+            if step % 10 == 0 {
+                share.counters(reported, now);
             }
             if step % 2 == 0 {
                 share.backlog(ready, now);
@@ -132,9 +118,8 @@ mod tests {
             let ours = ready.min(share.allowance(now).into());
             let theirs = (ready - ours).min(old_capacity / 10);
             (0..ours).for_each(|_| share.took_one());
-            ready -= ours + theirs;
-            (published, delivered) = (published + publishes / 10, delivered + ours + theirs);
-            if step >= 320 {
+            (ready, actual.all, actual.ours) = (ready - ours - theirs, actual.all + ours + theirs, actual.ours + ours);
+            if step >= 200 {
                 counted = [counted[0] + ours as f64, counted[1] + theirs as f64];
             }
         }
@@ -145,15 +130,13 @@ mod tests {
     fn a_share_holds_with_and_without_a_backlog() {
         for percent in [1, 5, 25, 50, 90, 99] {
             for (ready, publishes, old_capacity) in
-                [(0, 200, 100_000), (0, 5000, 100_000), (1_000_000, 200, 50), (1_000_000, 0, 20)]
+                [(0, 200, 100_000), (0, 5000, 100_000), (1_000_000, 200, 50), (1_000_000, 0, 20), (0, 200, 50)]
             {
-                for first_publish in [0, 110] {
-                    let taken = simulate(percent, ready, publishes, old_capacity, first_publish);
-                    assert!(
-                        (taken - f64::from(percent)).abs() < 2.0,
-                        "{taken} for {percent}% of {publishes}/s behind {ready}"
-                    );
-                }
+                let taken = simulate(percent, ready, publishes, old_capacity);
+                assert!(
+                    (taken - f64::from(percent)).abs() < 2.0,
+                    "{taken} for {percent}% of {publishes}/s behind {ready}"
+                );
             }
         }
     }
@@ -161,7 +144,7 @@ mod tests {
     #[test]
     fn without_the_management_api_nothing_is_taken() {
         let (now, mut share) = (Instant::now(), Share::new(50));
-        share.counters((0, 100.0), (0, 100.0), now);
+        share.counters(Deliveries { rate: 100.0, ..Deliveries::default() }, now);
         share.backlog(0, now + Duration::from_secs(1));
         assert_eq!(share.allowance(now + Duration::from_secs(1)), 50);
         assert_eq!(share.allowance(now + STALE), 0);

@@ -82,8 +82,9 @@ fn unread(depth: &Depth) -> bool {
 }
 
 impl Migration {
-    /// With `peek`, it also reads parked messages, to count them by queue.
-    pub async fn status(&self, peek: bool) -> anyhow::Result<Status> {
+    /// With `thorough`, it also compares the mapping with what is applied, and reads parked messages to
+    /// count them by queue. The board does neither: its mapping is as old as the process.
+    pub async fn status(&self, thorough: bool) -> anyhow::Result<Status> {
         let (topology, state) = self.survey().await?;
         let (applied, aws_problem) = (&state.applied, OnceLock::new());
         let moved = applied
@@ -102,7 +103,7 @@ impl Migration {
             .filter(|name| applied.stage(name) > Stage::Mirror)
             .map(|name| applied.layout.queue_name(name, Side::Live));
         let later = self.depths(live.filter(|name| depths.get(name).is_some_and(unread)), &aws_problem).await?;
-        let (parked, entries) = self.parked(if peek { PARKED_PEEK } else { 0 }).await?;
+        let (parked, entries) = self.parked(if thorough { PARKED_PEEK } else { 0 }).await?;
 
         let mut routes: HashMap<&str, Vec<&RouteReport>> = HashMap::new();
         for route in reports.iter().flat_map(|report| &report.routes) {
@@ -115,7 +116,7 @@ impl Migration {
             let [sqs_queue, dead_letters] = sqs_names(applied, name);
             queue.sqs_depth = depths.get(&sqs_queue).copied();
             queue.dead_letters = depths.get(&dead_letters).map(|depth| depth.visible);
-            queue.parked = peek.then(|| entries.iter().filter(|entry| entry.to.contains(name)).count());
+            queue.parked = thorough.then(|| entries.iter().filter(|entry| entry.to.contains(name)).count());
             if later.get(&sqs_queue).is_some_and(|depth| unread(depth) && depth.visible >= depths[&sqs_queue].visible) {
                 queue.warnings.push(format!("{sqs_queue} only grows: no SQS consumer seems to be reading it"));
             }
@@ -126,7 +127,7 @@ impl Migration {
             revision: state.revision,
             queues: queues.collect(),
             exchanges: exchange_statuses(&paths, applied, &topology),
-            problems: self.problems(&state, &reports).into_iter().chain(aws_problem.into_inner()).collect(),
+            problems: self.problems(&state, &reports, thorough).into_iter().chain(aws_problem.into_inner()).collect(),
             replicas: reports.into_iter().map(|report| report.replica).collect(),
             parked,
         })
@@ -151,13 +152,13 @@ impl Migration {
         Ok(for_each(queues, &depth).await?.into_iter().flatten().collect())
     }
 
-    fn problems(&self, state: &Snapshot, reports: &[Report]) -> Vec<String> {
+    fn problems(&self, state: &Snapshot, reports: &[Report], thorough: bool) -> Vec<String> {
         let applied = &state.applied;
         let needs_gateway = applied.layout.queues.values().any(|queue| queue.stage > Stage::RabbitMq);
         let general = [
             (state.revision == 0, "nothing has been applied yet: run `hopgate apply`"),
             (
-                state.revision > 0 && applied.layout != self.mapping.layout,
+                thorough && state.revision > 0 && applied.layout != self.mapping.layout,
                 "the mapping differs from what is applied: see `hopgate plan`",
             ),
             (!applied.switches.is_empty(), "a switch is under way; if its command was interrupted, run that again"),

@@ -12,7 +12,7 @@ use lapin::{
 use serde_json::json;
 
 use super::{
-    Consumer, Inlet, Link, Management,
+    Inlet, Link, Management,
     connect::{is_missing, refused_as},
     convert::{arguments, short},
 };
@@ -30,7 +30,7 @@ pub struct Counts {
 }
 
 /// Held by whoever changes the applied state. The broker frees it if the holder dies.
-pub struct Lock(Inlet, #[expect(dead_code, reason = "the lock lasts as long as its consumer")] Consumer);
+pub struct Lock(Inlet);
 
 impl Lock {
     pub fn is_held(&self) -> bool {
@@ -66,7 +66,7 @@ impl Admin {
 
     pub async fn lock(&self, names: &Names) -> anyhow::Result<Option<Lock>> {
         let inlet = self.inlet().await?;
-        Ok(inlet.lock(&names.plain_queue(names.of("lock"))).await?.map(|consumer| Lock(inlet, consumer)))
+        Ok(inlet.lock(&names.plain_queue(names.of("lock"))).await?.then_some(Lock(inlet)))
     }
 
     pub async fn declare_queue(&self, queue: &OwnQueue) -> anyhow::Result<()> {

@@ -12,6 +12,8 @@ use lapin::{
     types::{AMQPValue, FieldTable},
 };
 
+use tokio::sync::Mutex;
+
 use super::{Counts, Link, connect::refused_as, convert, frames::PACKED};
 use crate::{flow::Ack, message::Raw, plan::OwnQueue};
 
@@ -37,6 +39,9 @@ impl Delivery {
 pub struct Inlet {
     link: Arc<Link>,
     channel: Channel,
+    /// lapin cancels a consumer that is dropped. Until the channel closes, the queue would then show
+    /// no consumer while deliveries are still unacked, and would give later ones to the next replica.
+    attached: Mutex<Vec<lapin::Consumer>>,
 }
 
 pub struct Consumer(lapin::Consumer);
@@ -54,7 +59,7 @@ impl Consumer {
 
 impl Inlet {
     pub async fn open(link: &Arc<Link>) -> anyhow::Result<Self> {
-        Ok(Self { link: link.clone(), channel: link.channel().await? })
+        Ok(Self { link: link.clone(), channel: link.channel().await?, attached: Mutex::default() })
     }
 
     pub fn is_open(&self) -> bool {
@@ -71,12 +76,16 @@ impl Inlet {
         let tag = format!("hopgate.{:016x}", fastrand::u64(..));
         let request =
             self.channel.basic_consume(convert::short(queue)?, tag.into(), BasicConsumeOptions::default(), arguments);
-        Ok(Consumer(self.link.timed(request).await?))
+        let consumer = self.link.timed(request).await?;
+        self.attached.lock().await.push(consumer.clone());
+        Ok(Consumer(consumer))
     }
 
     /// Deliveries already on their way still come out of the consumer.
     pub async fn cancel(&self, tag: String) -> anyhow::Result<()> {
-        self.link.timed(self.channel.basic_cancel(tag.into(), Default::default())).await
+        self.link.timed(self.channel.basic_cancel(tag.as_str().into(), Default::default())).await?;
+        self.attached.lock().await.retain(|consumer| consumer.tag().as_str() != tag);
+        Ok(())
     }
 
     pub async fn get(&self, queue: &str) -> anyhow::Result<Option<Delivery>> {
@@ -108,9 +117,9 @@ impl Inlet {
         }
     }
 
-    /// Takes a lock that lasts as long as this channel. `None` if another process has it.
-    pub async fn lock(&self, queue: &OwnQueue) -> anyhow::Result<Option<Consumer>> {
-        Ok(if self.declare_exclusive(queue).await? { Some(self.consume(&queue.name, 1, false).await?) } else { None })
+    /// Takes a lock that lasts as long as this channel. False if another process has it.
+    pub async fn lock(&self, queue: &OwnQueue) -> anyhow::Result<bool> {
+        Ok(self.declare_exclusive(queue).await? && self.consume(&queue.name, 1, false).await.map(|_| true)?)
     }
 
     pub async fn bind(&self, queue: &str, exchange: &str) -> anyhow::Result<()> {

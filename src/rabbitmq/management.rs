@@ -11,6 +11,7 @@ use url::Url;
 
 use super::connect::Pems;
 use crate::{
+    flow::Deliveries,
     mapping::RabbitMq,
     topology::{BindingInfo, Definitions, QueueInfo, Topology},
 };
@@ -131,6 +132,23 @@ impl Management {
 
     pub async fn queue(&self, name: &str) -> anyhow::Result<Option<QueueInfo>> {
         self.get(&["queues", &self.vhost, name], Some(QUEUE_COLUMNS)).await
+    }
+
+    /// The name of the channel of the queue's first consumer.
+    pub async fn channel_of(&self, queue: &str) -> anyhow::Result<Option<String>> {
+        let queue: Option<Json> = self.get(&["queues", &self.vhost, queue], Some("consumer_details")).await?;
+        Ok(queue.and_then(|queue| Some(queue["consumer_details"][0]["channel_details"]["name"].as_str()?.into())))
+    }
+
+    /// A queue's deliveries, and a channel's. `None` if the broker updated them between the reads.
+    pub async fn deliveries(&self, queue: &str, channel: &str) -> anyhow::Result<Option<Deliveries>> {
+        let ours = async || {
+            let channel: Option<Json> = self.get(&["channels", channel], Some("message_stats.deliver_get")).await?;
+            anyhow::Ok(channel.and_then(|channel| channel["message_stats"]["deliver_get"].as_u64()).unwrap_or(0))
+        };
+        let (before, queue, after) = (ours().await?, self.queue(queue).await?, ours().await?);
+        let stats = queue.map(|queue| queue.message_stats).filter(|_| before == after);
+        Ok(stats.map(|stats| Deliveries { all: stats.deliver_get, ours: after, rate: stats.deliver_get_details.rate }))
     }
 
     pub async fn topology(&self) -> anyhow::Result<Topology> {

@@ -15,7 +15,7 @@ use crate::{mapping, plan::Names};
 
 pub use admin::{Admin, Counts, Lock};
 pub use connect::{Connector, Link, is_missing};
-pub use consume::{Consumer, Delivery, Inlet};
+pub use consume::{Delivery, Inlet};
 pub use frames::{Buffered, Held};
 pub use management::Management;
 pub use publish::{PublishError, Publisher};

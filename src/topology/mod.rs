@@ -70,7 +70,6 @@ pub struct Stats {
     pub publish_details: Rate,
     pub deliver_get: u64,
     pub deliver_get_details: Rate,
-    pub redeliver: u64,
     pub ack: u64,
 }
 

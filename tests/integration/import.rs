@@ -111,6 +111,11 @@ async fn corpus_topologies_pass_verify_on_a_real_broker() {
                 || queues.iter().any(|queue| queue["name"] == binding["destination"])
         };
         export["bindings"].as_array_mut().unwrap().retain(declared);
+        // Mirrored queues are gone from 4.0, and so are their policies.
+        export["policies"]
+            .as_array_mut()
+            .map(|all| all.retain(|policy| policy["definition"]["ha-mode"].is_null()))
+            .unwrap_or_default();
         let lists = ["exchanges", "queues", "bindings", "policies"]
             .map(|list| (list.to_owned(), export.get(list).cloned().unwrap_or(json!([]))));
         world.api(Method::POST, "definitions/VHOST", Json::Object(lists.into_iter().collect())).await;

@@ -1,5 +1,6 @@
 //! SNS, SQS and S3. The SDK's own retries are off, so that one attempt is one request.
 
+mod body;
 mod error;
 mod objects;
 mod provision;
@@ -56,7 +57,7 @@ pub struct Aws {
     pub region: String,
     /// False for LocalStack and other stand-ins.
     pub is_amazon: bool,
-    attempt_timeout: Duration,
+    pub attempt_timeout: Duration,
     /// What every queue's URL starts with, once one is known.
     queue_base: OnceLock<String>,
     listing: Pace,
@@ -100,6 +101,11 @@ impl Aws {
     /// How long a new subscription needs before traffic depends on its filter.
     pub fn filter_delay(&self) -> Duration {
         if self.is_amazon { contract::FILTER_DELAY } else { Duration::ZERO }
+    }
+
+    /// How long SNS is given to deliver what it has accepted, before something could overtake that.
+    pub fn delivery_time(&self) -> Duration {
+        Duration::from_secs(if self.is_amazon { 3 } else { 1 })
     }
 
     pub async fn account(&self) -> Result<Account, Failure> {

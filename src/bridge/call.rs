@@ -1,18 +1,24 @@
-//! The two ways out of a pipeline: one attempt at a batch, and parking.
+//! The three ways out of a pipeline: an attempt at a batch, proof of drift, and parking.
 
 use std::{
+    collections::HashSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use tracing::warn;
 
-use super::{Gateway, one_line, pipeline::Batch, source::Source};
+use super::{
+    Gateway, one_line,
+    pipeline::{Batch, Job},
+    source::Source,
+};
 use crate::{
     aws::{Failure, Kind, Sent},
     envelope::Parked,
     flow::Permit,
     message::{Field, Property},
+    topology::BindingInfo,
 };
 
 pub struct Call {
@@ -40,7 +46,7 @@ pub async fn send(gateway: Arc<Gateway>, source: Arc<Source>, mut batch: Batch, 
     let sent = attempt(&gateway, &source, &mut batch).await;
     if let Some((cache, results)) = gateway.cache.as_ref().zip(sent.as_ref().ok()) {
         for (job, _) in batch.iter().zip(results).filter(|(_, result)| result.is_ok()) {
-            job.identity.inspect(|identity| cache.record(*identity, &job.destinations));
+            cache.record(job);
         }
     }
     Call { batch, sent, permit, started }
@@ -64,7 +70,7 @@ async fn attempt(gateway: &Gateway, source: &Source, batch: &mut Batch) -> Sent 
     Ok(results)
 }
 
-async fn request(gateway: &Gateway, source: &Source, mut jobs: Vec<&mut super::pipeline::Job>) -> Sent {
+async fn request(gateway: &Gateway, source: &Source, mut jobs: Vec<&mut Job>) -> Sent {
     if jobs.is_empty() {
         return Ok(Vec::new());
     }
@@ -80,6 +86,31 @@ async fn request(gateway: &Gateway, source: &Source, mut jobs: Vec<&mut super::p
     source.metrics.batch_fill.observe(entries.len() as f64);
     source.metrics.forwarded.inc_by(sent.iter().flatten().filter(|result| result.is_ok()).count() as u64);
     sent
+}
+
+/// Whether the live taps still have the queue's bindings, and so got what those brought to it.
+/// An exchange that was deleted and declared again has lost them, while an application binds again.
+pub async fn taps_are_bound(gateway: &Gateway, queue: &str) -> bool {
+    // Lets more deliveries gather for the next check.
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    let (state, names) = (gateway.state(), &gateway.broker.names);
+    let layout = &state.applied.layout;
+    let Some(queue) = layout.queues.get(queue) else { return false };
+    for (exchange, rules) in layout.rules(&queue.bindings) {
+        let Ok(Some(bindings)) = gateway.broker.management.bindings_from::<BindingInfo>(exchange, None).await else {
+            return false;
+        };
+        // While a switch replaces the tap, its gate stands in for it.
+        let ways = [names.about("live", exchange), names.of("gate")];
+        let to_tap = bindings.iter().filter(|binding| {
+            binding.destination.rsplit_once('.').is_some_and(|(stem, _)| ways.iter().any(|way| way == stem))
+        });
+        let bound: HashSet<_> = to_tap.flat_map(|binding| binding.rule(&layout.exchanges[exchange].kind)).collect();
+        if !rules.iter().all(|rule| bound.contains(rule)) {
+            return false;
+        }
+    }
+    true
 }
 
 /// Returns only once the broker has confirmed the parked copy.

@@ -2,6 +2,7 @@
 //! that forgets or fails causes a repeat, never a loss.
 
 use std::{
+    hash::{BuildHasherDefault, Hasher},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,6 +12,7 @@ use moka::policy::EvictionPolicy;
 use redis::{AsyncConnectionConfig, aio::MultiplexedConnection};
 use tracing::{info, warn};
 
+use super::pipeline::Job;
 use crate::{
     envelope::Identity,
     mapping::{Dedup, Mapping},
@@ -30,25 +32,47 @@ pub fn destination_id(member: &Member) -> u64 {
 }
 
 /// This replica's memory.
-pub struct Cache(moka::sync::Cache<Identity, Destinations>);
+pub struct Cache(moka::sync::Cache<Identity, Destinations, BuildHasherDefault<AsIs>>);
+
+/// An identity is a hash already.
+#[derive(Default)]
+struct AsIs(u64);
+
+impl Hasher for AsIs {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = u64::from_le_bytes(*bytes.first_chunk().unwrap_or(&[0; 8]));
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
 
 impl Cache {
     pub fn new(settings: &Dedup) -> Self {
         // The default policy turns new keys away when the cache is full.
         let builder = moka::sync::Cache::builder().eviction_policy(EvictionPolicy::lru());
-        Self(builder.max_capacity(settings.max_entries).time_to_live(settings.window).build())
+        Self(
+            builder
+                .max_capacity(settings.max_entries)
+                .time_to_live(settings.window)
+                .build_with_hasher(Default::default()),
+        )
     }
 
     pub fn served(&self, identity: Identity) -> Option<Destinations> {
         self.0.contains_key(&identity).then(|| self.0.get(&identity))?
     }
 
-    pub fn record(&self, identity: Identity, destinations: &Destinations) {
-        let all = match self.served(identity) {
-            Some(earlier) => earlier.iter().chain(destinations.iter()).copied().collect(),
-            None => destinations.clone(),
+    /// Adds the destinations of the job's entry to those that had the message before.
+    pub fn record(&self, job: &Job) {
+        let now = &job.destinations;
+        let all = || {
+            job.served
+                .as_ref()
+                .map_or_else(|| now.clone(), |earlier| earlier.iter().chain(now.iter()).copied().collect())
         };
-        self.0.insert(identity, all);
+        job.identity.inspect(|identity| self.0.insert(*identity, all()));
     }
 }
 

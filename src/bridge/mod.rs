@@ -140,7 +140,13 @@ impl Gateway {
         supervisor.running.values().for_each(|running| running.source.stop.cancel());
         let drained = join_all(supervisor.running.into_values().map(|running| running.task));
         // A route gives up by itself after the timeout, unless the broker has stopped answering.
-        if tokio::time::timeout(self.settings.drain_timeout + Duration::from_secs(2), drained).await.is_err() {
+        if tokio::time::timeout(
+            self.settings.drain_timeout + self.aws.attempt_timeout + Duration::from_secs(2),
+            drained,
+        )
+        .await
+        .is_err()
+        {
             warn!("RabbitMQ did not answer; it will deliver again whatever was not acked");
         }
         result.unwrap_or(Ok(()))

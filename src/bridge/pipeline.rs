@@ -38,6 +38,8 @@ pub struct Job {
     pub entry: Entry,
     /// Who the entry is for.
     pub destinations: Destinations,
+    /// Who had the message before this entry.
+    pub served: Option<Destinations>,
     pub upload: Option<Upload>,
     _held: Option<Held>,
 }
@@ -66,6 +68,8 @@ pub struct Pipeline<'a> {
     ids: Vec<u64>,
     last_destinations: Destinations,
     pub acks_drift: bool,
+    /// Deliveries that the live tap has too, provided that it is still bound.
+    pub drifted: Batch,
     pub ledger: Ledger,
     groups: Lanes<String, Box<Job>>,
     twins: Lanes<Identity, Box<Job>>,
@@ -101,6 +105,7 @@ impl<'a> Pipeline<'a> {
             ids: members.map(super::dedup::destination_id).collect(),
             last_destinations: Arc::default(),
             acks_drift: false,
+            drifted: Vec::new(),
             ledger: Ledger::default(),
             groups: Lanes::default(),
             twins: Lanes::default(),
@@ -129,28 +134,54 @@ impl<'a> Pipeline<'a> {
             Err(why) => return self.give_up(job, format!("it cannot be decoded: {why}"), now),
         };
         let deliveries = job.message.take_delivery_count();
-        if let (Role::Take(take), Some(judge)) = (&self.route.role, &self.judge) {
-            let arrival = if returned::unwrap(&mut job.message) { Arrival::Possible } else { judge(&job.message) };
-            // A redelivery may be from before the handover, when the tap did not get it.
-            if arrival == Arrival::Bound && self.acks_drift && !delivery.redelivered {
-                self.metrics.drift.inc();
-                return self.finish(&job, now);
-            }
-            self.metrics.unexplained.inc_by((arrival == Arrival::Unexplained).into());
-            job.to = vec![0];
-            job.worn = take.delivery_limit.is_some_and(|limit| deliveries >= limit / 2);
-            self.worn += usize::from(job.worn);
-        } else {
+        if job.message.property(Property::ReplyTo).is_some() {
+            self.metrics.reply_to.inc();
+        }
+        let (Role::Take(take), Some(judge)) = (&self.route.role, &self.judge) else {
             job.to = self.router.route(&job.message);
             if job.to.is_empty() {
                 return self.give_up(job, "no binding explains it; it may have come by BCC".into(), now);
             }
+            return self.admit(job, true, now);
+        };
+        job.to = vec![0];
+        job.worn = take.delivery_limit.is_some_and(|limit| deliveries >= limit / 2);
+        self.worn += usize::from(job.worn);
+        // SQS has given this message up, so whatever any cache remembers, it is no duplicate.
+        if returned::unwrap(&mut job.message) {
+            return self.admit(job, false, now);
         }
-        if job.message.property(Property::ReplyTo).is_some() {
-            self.metrics.reply_to.inc();
+        match judge(&job.message) {
+            // A redelivery may be from before the handover, when the tap did not get it.
+            Arrival::Bound if self.acks_drift && !delivery.redelivered => return self.drifted.push(job),
+            Arrival::Unexplained => _ = self.metrics.unexplained.inc(),
+            // No tap could keep what is sent by name in order with the rest.
+            Arrival::Possible
+                if self.route.order_by.is_some() && job.message.exchange.is_empty() && !take.arrivals.is_empty() =>
+            {
+                _ = self.metrics.unexplained.inc()
+            }
+            _ => {}
         }
+        self.admit(job, true, now);
+    }
+
+    /// Takes the result of a check, made after these deliveries arrived, that the live taps are bound.
+    pub fn drift_checked(&mut self, jobs: Batch, taps_are_bound: bool, now: Instant) {
+        for job in jobs {
+            if taps_are_bound {
+                self.metrics.drift.inc();
+                self.finish(&job, now);
+            } else {
+                self.admit(job, true, now);
+            }
+        }
+    }
+
+    fn admit(&mut self, mut job: Box<Job>, deduplicate: bool, now: Instant) {
         let dedup = &self.settings.dedup;
-        job.identity = self.cache.and_then(|_| Identity::of(&job.message, &dedup.key, dedup.content));
+        job.identity =
+            self.cache.filter(|_| deduplicate).and_then(|_| Identity::of(&job.message, &dedup.key, dedup.content));
         job.group = self.route.order_by.as_ref().map(|order| order.group(&job.message));
         let free = match job.group.clone() {
             Some(group) => self.groups.enter(group, job),
@@ -172,9 +203,8 @@ impl<'a> Pipeline<'a> {
                     self.steps.extend(free.map(Step::Alone));
                 }
                 Step::Alone(mut job) => {
-                    if let Some(served) =
-                        self.cache.zip(job.identity).and_then(|(cache, identity)| cache.served(identity))
-                    {
+                    job.served = self.cache.zip(job.identity).and_then(|(cache, identity)| cache.served(identity));
+                    if let Some(served) = &job.served {
                         job.to.retain(|&member| !served.contains(&self.ids[member]));
                     }
                     if job.to.is_empty() {
@@ -232,7 +262,7 @@ impl<'a> Pipeline<'a> {
                 Ok(()) => {
                     self.budget.earn(1);
                     job.to.drain(..job.destinations.len()).for_each(|member| _ = self.metrics.by_member[member].inc());
-                    if job.to.is_empty() { self.finish(&job, now) } else { self.encode(job, now) }
+                    if job.to.is_empty() { self.finish(&job, now) } else { self.steps.push(Step::Alone(job)) }
                 }
                 Err(failure) if failure.kind != Kind::BadMessage => {
                     job.failures += 1;

@@ -87,7 +87,10 @@ impl Gateway {
             if marked.get(&queue) != Some(&count) {
                 match self.broker.store().mark_unexplained(&self.state().applied, &queue).await {
                     Ok(()) if marked.insert(queue.clone(), count).is_none() => {
-                        warn!(queue, "a message came by no mapped binding; it was forwarded, and blocks the handover")
+                        warn!(
+                            queue,
+                            "a message came by none of the mapped bindings; it was forwarded, and blocks the handover"
+                        )
                     }
                     Ok(()) => {}
                     Err(error) => warn!(queue, "{}", one_line(&error)),

@@ -19,7 +19,7 @@ use super::{
     Activity, Gateway,
     call::{self, Call},
     intake, locked, one_line,
-    pipeline::{Job, Pipeline},
+    pipeline::{Batch, Job, Pipeline},
     source::Source,
 };
 use crate::{
@@ -43,6 +43,7 @@ struct Session<'a> {
     limit: Limit,
     calls: JoinSet<Call>,
     parking: JoinSet<Box<Job>>,
+    drift_check: JoinSet<(Batch, bool)>,
     /// The prefetch to consume with. `None` once the session is draining.
     wanted: Option<watch::Sender<u16>>,
     last_delivery: Instant,
@@ -69,6 +70,7 @@ pub async fn run(gateway: &Arc<Gateway>, source: &Arc<Source>, inlet: &Inlet, ac
         limit: Limit::new(settings.max_in_flight.get(), now),
         calls: JoinSet::new(),
         parking: JoinSet::new(),
+        drift_check: JoinSet::new(),
         wanted: Some(wanted),
         last_delivery: now,
         give_up_at: None,
@@ -124,6 +126,10 @@ impl Session<'_> {
                     }
                 }
                 Some(job) = self.parking.join_next() => self.pipeline.parked(&*job?, Instant::now()),
+                Some(checked) = self.drift_check.join_next() => {
+                    let (jobs, bound) = checked?;
+                    self.pipeline.drift_checked(jobs, bound, Instant::now());
+                }
                 count = deliveries.recv_many(&mut arrived, DELIVERIES_PER_TURN), if intake_open => {
                     intake_open = count > 0;
                     arrived.drain(..).for_each(|(delivery, held)| self.accept(delivery, held));
@@ -160,7 +166,12 @@ impl Session<'_> {
                 job
             });
         }
-        loop {
+        if self.drift_check.is_empty() && !self.pipeline.drifted.is_empty() {
+            let (gateway, source, jobs) =
+                (self.gateway.clone(), self.source.clone(), std::mem::take(&mut self.pipeline.drifted));
+            self.drift_check.spawn(async move { (jobs, call::taps_are_bound(&gateway, &source.route.queue).await) });
+        }
+        while self.give_up_at.is_none_or(|at| now < at) {
             let start = self.pipeline.batcher.due(now)?.max(self.limit.next_start(self.calls.len())?);
             if start > now {
                 return Some(start);
@@ -175,6 +186,7 @@ impl Session<'_> {
                 permit,
             ));
         }
+        None
     }
 
     fn settle(&mut self, call: Call) {
@@ -218,8 +230,9 @@ impl Session<'_> {
     /// Whether to end now, and let the broker have back what is still held.
     async fn should_end(&mut self, intake_open: bool, now: Instant) -> anyhow::Result<bool> {
         ensure!(self.inlet.is_open(), "RabbitMQ closed the channel");
+        // A request that is abandoned may still be accepted, and its message would then repeat.
         if self.give_up_at.is_some_and(|at| now >= at) {
-            return Ok(true);
+            return Ok(self.calls.is_empty());
         }
         if intake_open || !self.calls.is_empty() || self.source.is_flowing(now) {
             return Ok(false);

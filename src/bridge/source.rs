@@ -32,8 +32,6 @@ const WAIT: Duration = Duration::from_millis(500);
 /// How often a tap checks that SNS can still deliver, and how often while it cannot.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 const RECHECK_EVERY: Duration = Duration::from_secs(5);
-/// Lets SNS deliver what an earlier route published, before a later one sends straight to SQS.
-const SNS_DELIVERY: Duration = Duration::from_secs(1);
 const MIN_PREFETCH: u64 = 4;
 
 #[derive(Default)]
@@ -54,6 +52,7 @@ pub struct Source {
     link: Arc<Link>,
     condition: Mutex<Condition>,
     checked: AtomicBool,
+    started: Instant,
     /// A moving average of the size of a body.
     size: AtomicU64,
 }
@@ -76,6 +75,7 @@ impl Source {
             link,
             condition: Mutex::default(),
             checked,
+            started: Instant::now(),
             size: AtomicU64::new(0),
         }
     }
@@ -99,6 +99,10 @@ impl Source {
             warn!("{}", one_line(failure));
         }
         condition.outage = outage.cloned();
+        // A topic that comes back has no subscriptions, so it must be checked before it is used.
+        if matches!(self.route.role, Role::Tap(_)) && outage.is_some_and(Failure::is_not_found) {
+            self.checked.store(false, Relaxed);
+        }
     }
 
     pub fn report(&self) -> RouteReport {
@@ -217,7 +221,10 @@ impl Source {
     async fn open(&self, gateway: &Gateway, in_turn: &mut bool) -> anyhow::Result<Option<Opened>> {
         let opened = self.try_open(gateway, in_turn).await?;
         if opened.is_none() {
-            self.set(if self.checked.load(Relaxed) { Activity::StandingBy } else { Activity::Starting }, None);
+            let overdue = !*in_turn && self.route.order_by.is_some() && self.started.elapsed() > CHECK_EVERY;
+            let problem = overdue
+                .then(|| "to keep the order, it waits for a switch to finish and the queues before it to drain".into());
+            self.set(if self.checked.load(Relaxed) { Activity::StandingBy } else { Activity::Starting }, problem);
             // Replicas that test for a drained queue at the same moment spoil each other's test.
             sleep(if self.checked.load(Relaxed) { WAIT.mul_f64(0.5 + fastrand::f64()) } else { WAIT / 20 }).await;
         }
@@ -238,7 +245,7 @@ impl Source {
                     return Ok(None);
                 }
             }
-            sleep(SNS_DELIVERY).await;
+            sleep(gateway.aws.delivery_time()).await;
         }
         *in_turn = true;
 
@@ -279,13 +286,25 @@ impl Source {
 
     /// SNS reports success even when it cannot deliver, so the way is checked apart from the sends.
     async fn check_delivery(&self, gateway: &Gateway, tap: &Tap) {
-        let sought = Sought::for_tap(tap);
+        let (sought, mut broken_at) = (Sought::for_tap(tap), None);
+        let filter_delay = if self.route.is_mirror() { 0 } else { gateway.aws.filter_delay().as_secs() };
         loop {
             // While the breaker is open, its probes are the only calls.
-            if !self.checked.load(Relaxed) || locked(&self.breaker).state(Instant::now()) == BreakerState::Closed {
+            if self.is_paused() || locked(&self.breaker).state(Instant::now()) == BreakerState::Closed {
                 let why = match gateway.aws.find(&self.account, &sought, &|| ()).await {
-                    Ok(found) => undeliverable(tap, &found, &self.account)
-                        .map(|why| format!("paused, because {why}; run `hopgate apply`")),
+                    Ok(found) => {
+                        let (fault, now, state) =
+                            (undeliverable(tap, &found, &self.account), crate::unix_time(), gateway.state());
+                        broken_at = fault.as_ref().map(|_| now).or(broken_at);
+                        let made = tap
+                            .members
+                            .iter()
+                            .filter_map(|member| state.applied.subscribed_at(&tap.topic, &member.sqs_name));
+                        let young = filter_delay > 0 && made.chain(broken_at).any(|at| now < at + filter_delay);
+                        let waiting =
+                            young.then(|| "paused for up to 15 minutes, until AWS has applied the repair".into());
+                        fault.map(|why| format!("paused, because {why}; run `hopgate apply`")).or(waiting)
+                    }
                     Err(_) if !self.is_paused() => None,
                     Err(failure) => Some(format!("paused until delivery can be checked: {}", one_line(&failure))),
                 };
@@ -293,7 +312,11 @@ impl Source {
                 self.checked.store(true, Relaxed);
                 why.filter(|why| earlier.as_ref() != Some(why)).inspect(|why| warn!("{why}"));
             }
-            sleep(if self.is_paused() { RECHECK_EVERY } else { CHECK_EVERY }).await;
+            let since = Instant::now();
+            sleep(RECHECK_EVERY).await;
+            while since.elapsed() < CHECK_EVERY && !self.is_paused() {
+                sleep(WAIT).await;
+            }
         }
     }
 }

@@ -134,7 +134,7 @@ pub async fn rollback(context: &Context, queue: String) -> anyhow::Result<Exit> 
     require_queues(&migration, &queues)?;
     let mut change = Change::prepare(migration, Scope::Move(&queues, Stage::RabbitMq)).await?;
     change.prepared.plan.notes.retain(|note| note.about != queue);
-    let waiting = change.migration.check_room(&change.prepared, &queue).await?;
+    let waiting = change.migration.check_room(&change.prepared.plan.next, &queue).await?;
     let warning = format!(
         "About {} will return from SQS. They land behind the newer ones in RabbitMQ.\n",
         count(waiting, "message")
@@ -189,6 +189,7 @@ pub async fn parked(context: &Context, what: Parked) -> anyhow::Result<Exit> {
 pub async fn finish(context: &Context) -> anyhow::Result<Exit> {
     let (migration, out) = (context.migration().await?, &context.out);
     let lock = migration.lock().await?;
+    migration.resume(&lock).await?;
     let left = migration.leftovers().await?;
     let kinds = [("SQS queue", &left.sqs_queues), ("queue", &left.broker_queues), ("exchange", &left.broker_exchanges)];
     let removals: String =

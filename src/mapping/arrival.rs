@@ -46,6 +46,11 @@ impl Arrivals {
         Self(edges)
     }
 
+    /// Whether the queue has no bindings.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// A function that judges deliveries.
     pub fn judge(&self, numbers: Numbers) -> impl Fn(&Message) -> Arrival + Send + Sync + use<> {
         let mut edges: BTreeMap<Vec<u8>, Vec<_>> = BTreeMap::new();

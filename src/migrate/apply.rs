@@ -56,6 +56,11 @@ impl Migration {
             "the applied state changed meanwhile\nhelp: run the command again"
         );
         self.declare_base().await?;
+        // Recorded first, so that a gateway which sees a restored subscription knows that it is new.
+        note_subscriptions(prepared, &mut state.applied);
+        if !state.applied.taps.is_empty() {
+            store.save(&mut state, lock).await?;
+        }
         let additions: Vec<_> = prepared
             .aws_changes
             .iter()
@@ -65,6 +70,9 @@ impl Migration {
         self.change_aws(&plan.next, &additions).await?;
         note_subscriptions(prepared, &mut state.applied);
         self.await_filters(&plan.next, &mut state, lock).await?;
+        if state.applied.damaged_taps(topology).next().is_some() {
+            self.stop_acking_drift(prepared, &mut state, lock).await?;
+        }
         self.repair(topology, &state.applied).await?;
         self.stop_acking_drift(prepared, &mut state, lock).await?;
 
@@ -76,6 +84,13 @@ impl Migration {
         waiting.extend(self.delete_drained_taps(&mut state, lock).await?);
         let mut tidying = prepared.aws_diff(&state.applied);
         tidying.retain(|change| !additions.contains(change));
+        if self.aws.is_amazon
+            && tidying.iter().any(|change| matches!(change, AwsChange::Unsubscribe { .. }))
+            && prepared.state.applied.taps.iter().any(|tap| tap.side == Side::Live)
+        {
+            self.progress.phase("Giving SNS a minute to deliver what it has accepted", 0);
+            sleep(Duration::from_secs(60)).await;
+        }
         self.change_aws(&state.applied, &tidying).await?;
         state
             .applied
@@ -286,6 +301,10 @@ impl Migration {
         let deleted = for_each(&retired, &delete).await?;
         let gone: HashSet<_> =
             retired.iter().zip(deleted).filter(|(_, deleted)| *deleted).map(|(name, _)| name).collect();
+        // Once the state forgets a tap, the route that follows it no longer waits for SNS.
+        if state.applied.taps.iter().any(|tap| tap.order_by.is_some() && gone.contains(&tap.name)) {
+            sleep(self.aws.delivery_time()).await;
+        }
         state.applied.taps.retain(|tap| !gone.contains(&tap.name));
         self.broker.store().save(state, lock).await?;
         let kept = retired.iter().filter(|name| !gone.contains(name));

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::{
-    Migration, Prepared, Refused,
+    Migration, Refused,
     apply::{REPLICA_WAIT, for_each},
 };
 use crate::{
     bridge::{self, Pump, one_line},
     envelope::returned,
     mapping::{Kind, Side},
-    plan::{Bind, Finding},
+    plan::{Applied, Bind, Finding},
     rabbitmq::Publisher,
     topology::shell_quote,
 };
@@ -30,22 +30,21 @@ pub struct Returned {
 
 impl Migration {
     /// The messages that wait in SQS. It refuses if returning them could push others out of the queue.
-    pub async fn check_room(&self, prepared: &Prepared, name: &str) -> anyhow::Result<u64> {
-        let waiting =
-            self.aws.depth(&prepared.plan.next.layout.queue_name(name, Side::Live)).await?.unwrap_or_default().visible;
-        let Some(queue) = prepared.topology.queues.get(name) else {
+    pub async fn check_room(&self, applied: &Applied, name: &str) -> anyhow::Result<u64> {
+        let depth = self.aws.depth(&applied.layout.queue_name(name, Side::Live)).await?.unwrap_or_default();
+        let (waiting, topology) = (depth.visible + depth.held, self.broker.management.topology().await?);
+        let ready = self.broker.admin.counts(name).await?.unwrap_or_default().ready;
+        let Some(queue) = topology.queues.get(name) else {
             return Err(Refused::error(
                 name,
                 "the broker has no such queue to return messages to",
                 "declare it, with the application that owns it",
             ));
         };
-        let settings = prepared.topology.settings(queue);
-        let overflows = settings
-            .number("max-length")
-            .is_some_and(|limit| waiting + queue.messages_ready.unwrap_or_default() > limit as u64);
+        let settings = topology.settings(queue);
+        let overflows = settings.number("max-length").is_some_and(|limit| waiting + ready > limit as u64);
         let drops = settings.text("overflow").is_none_or(|overflow| overflow == "drop-head")
-            && !prepared.topology.keeps_dead_letters(queue);
+            && !topology.keeps_dead_letters(queue);
         if waiting > 0 && drops && (overflows || settings.number("max-length-bytes").is_some()) {
             let remedy = format!(
                 "lift the limit, or set overflow to reject-publish; `hopgate cutover {} rabbitmq` goes back without returning them",
@@ -79,7 +78,10 @@ impl Migration {
         }
         if !self.await_replicas(name, state.revision).await? {
             left("a replica is still taking from it".into(), "see that it can reach the management API, and ");
+            return Ok(result);
         }
+        // Again, since the old taps have drained into SQS meanwhile.
+        self.check_room(&state.applied, name).await?;
 
         self.progress.phase("Returning messages from SQS", 0);
         let (publisher, exchange) = (Publisher::new(&self.broker.connector, "rollback"), self.way_back(name).await?);

@@ -127,7 +127,11 @@ impl Migration {
             revision: state.revision,
             queues: queues.collect(),
             exchanges: exchange_statuses(&paths, applied, &topology),
-            problems: self.problems(&state, &reports, thorough).into_iter().chain(aws_problem.into_inner()).collect(),
+            problems: self
+                .problems(&state, &topology, &reports, thorough)
+                .into_iter()
+                .chain(aws_problem.into_inner())
+                .collect(),
             replicas: reports.into_iter().map(|report| report.replica).collect(),
             parked,
         })
@@ -152,7 +156,7 @@ impl Migration {
         Ok(for_each(queues, &depth).await?.into_iter().flatten().collect())
     }
 
-    fn problems(&self, state: &Snapshot, reports: &[Report], thorough: bool) -> Vec<String> {
+    fn problems(&self, state: &Snapshot, topology: &Topology, reports: &[Report], thorough: bool) -> Vec<String> {
         let applied = &state.applied;
         let needs_gateway = applied.layout.queues.values().any(|queue| queue.stage > Stage::RabbitMq);
         let general = [
@@ -162,6 +166,10 @@ impl Migration {
                 "the mapping differs from what is applied: see `hopgate plan`",
             ),
             (!applied.switches.is_empty(), "a switch is under way; if its command was interrupted, run that again"),
+            (
+                applied.damaged_taps(topology).next().is_some(),
+                "a tap was deleted or has lost its bindings: run `hopgate apply`",
+            ),
             (needs_gateway && reports.is_empty(), "no gateway is reporting: start `hopgate run`"),
         ];
         let inbound = reports.iter().flat_map(|report| &report.routes).filter(|route| route.members.is_empty());

@@ -288,7 +288,7 @@ impl Gates<'_> {
             self.refuse(name, format!("{attached} of its old consumers are still attached"), "stop them");
         }
         if seen.unexplained.contains(name) {
-            let text = "it got messages that its bindings do not explain, such as by BCC, and a tap would miss those";
+            let text = "it got messages that a tap would miss, such as by BCC, or that were sent by name although it is ordered";
             self.refuse(
                 name,
                 text,

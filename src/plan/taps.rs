@@ -14,6 +14,11 @@ pub fn next_state(layout: &Layout, bound: MirrorBound, seen: &Seen, changes: &mu
     for name in layout.queues.keys() {
         next.queues.insert(name.clone(), record(name, layout, seen));
     }
+    // What the old queue got while its tap was unbound is in no tap.
+    for member in applied.damaged_taps(seen.topology).filter(|tap| tap.side == Side::Live).flat_map(|tap| &tap.members)
+    {
+        next.queues.entry(member.queue.clone()).or_default().drained = false;
+    }
     let mut wanted = wanted_taps(&next, bound);
     let mut old = BTreeMap::new();
     for tap in next.taps.iter_mut().filter(|tap| !tap.retired) {
@@ -60,7 +65,7 @@ fn record(name: &str, layout: &Layout, seen: &Seen) -> QueueRecord {
     record.on_broker = real.is_some();
     record.delivery_limit = real.and_then(|real| seen.topology.settings(real).delivery_limit());
     let same_bindings = || applied.layout.rules(&applied.layout.queues[name].bindings) == layout.rules(&queue.bindings);
-    record.drained &= queue.stage == Stage::Sqs && record.on_broker && same_bindings();
+    record.drained = record.drained && queue.stage == Stage::Sqs && record.on_broker && same_bindings();
     match (was, queue.stage) {
         (Stage::Sqs, Stage::Sqs) => {}
         (_, Stage::Sqs) => record.unbound = seen.topology.bindings_of(name).to_vec(),

@@ -288,3 +288,32 @@ async fn status_says_what_is_wrong_and_finish_what_is_still_needed() {
     );
     assert_eq!((world.sqs_depth("q").await, world.subscriptions("x").await.len()), (1, 1));
 }
+
+#[tokio::test]
+async fn what_reaches_only_the_old_queue_is_never_taken_for_drift() {
+    let world = World::new().await;
+    let _gateway = world.run(&world.simple("classic", "100%").await).await;
+    world.cutover("q sqs").await;
+    // The exchange comes back without the tap's binding, and an application binds the old queue.
+    world.api(Method::DELETE, "exchanges/VHOST/x", Json::Null).await;
+    world.simple("classic", "100%").await;
+    world.publish("x", "a", "only here").await;
+    assert_eq!(world.bodies("q", 1).await, ["only here"]);
+    world.hopgate("status").await.expect(0, "lost its bindings");
+    world.hopgate("apply --yes").await.ok();
+    world.publish("x", "a", "tapped again").await;
+    assert_eq!(world.bodies("q", 1).await, ["tapped again"]);
+    world.hopgate("plan").await.ok();
+}
+
+#[tokio::test]
+async fn an_ordered_queue_is_not_handed_over_while_producers_address_it_by_name() {
+    let world = World::new().await;
+    let mapping = world.simple("classic", "100%").await.replace("type: topic", "type: topic, order_by: queue");
+    world.mapping(&mapping.replace("100%", "sqs"));
+    world.hopgate("plan").await.expect(3, "reached from 100%");
+    let gateway = world.run(&mapping).await;
+    world.publish("", "q", "by name").await;
+    gateway.await_log("blocks the handover").await;
+    world.hopgate("cutover q sqs --yes").await.expect(3, "by name");
+}

@@ -274,3 +274,30 @@ async fn replicas_share_a_cache_and_go_on_without_it() {
     assert_eq!(world.bodies("q", 1).await, ["flows"]);
     assert!(gateway.log().contains("may repeat") && !gateway.log().contains("sesame"));
 }
+
+#[tokio::test]
+async fn a_drain_that_times_out_repeats_nothing() {
+    let world = World::new().await;
+    world.proxy.absorb(300);
+    world
+        .apply(&(world.simple("classic", "100%").await + "    order_by: queue\ngateway: {drain_timeout: 500ms}"))
+        .await;
+    world.fill_numbers("x", 30).await;
+    let gateway = world.start("").await;
+    eventually("the first is sent", async || !world.proxy.accepted("q").is_empty()).await;
+    gateway.stop().await;
+    assert_eq!(world.proxy.accepted("q").len() + world.ready("q").await, 30);
+}
+
+#[tokio::test]
+async fn a_topic_that_comes_back_without_its_subscription_gets_nothing() {
+    let world = World::new().await;
+    let gateway = world.run(&world.simple("classic", "sqs").await).await;
+    world.sns.delete_topic().topic_arn(world.topic_arn("x")).send().await.unwrap();
+    world.publish("x", "a", "kept").await;
+    gateway.await_log("NotFound").await;
+    world.sns.create_topic().name(format!("{}-x", world.id)).send().await.unwrap();
+    gateway.await_log("is not subscribed").await;
+    world.hopgate("apply --yes").await.ok();
+    assert_eq!(world.bodies("q", 1).await, ["kept"]);
+}

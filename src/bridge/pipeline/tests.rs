@@ -64,7 +64,7 @@ fn run(seed: u64, ordered: bool) {
                 for (job, _) in batch.iter().zip(sent.iter().flatten()).filter(|(_, result)| result.is_ok()) {
                     assert!(safe.insert(numbers[&job.tag]), "seed {seed}: sent twice");
                     accepted.push(numbers[&job.tag]);
-                    job.identity.inspect(|identity| cache.record(*identity, &job.destinations));
+                    cache.record(job);
                 }
                 pipeline.sent(batch, sent, now);
             }
@@ -102,12 +102,13 @@ fn everything_is_acked_and_only_once_it_is_safe() {
 fn only_a_first_delivery_through_the_bindings_is_acked_as_drift() {
     let (route, settings) = (route("{stage: sqs, bindings: [{exchange: x}]}", true), mapping::Gateway::default());
     let metrics = Metrics::default().route(&route);
-    for (licensed, exchange, redelivered, sent) in [
-        (true, "x", false, 0),
-        (true, "x", true, 1),
-        (true, "y", false, 1),
-        (true, "", false, 1),
-        (false, "x", false, 1),
+    for (licensed, exchange, redelivered, tap_is_bound, sent) in [
+        (true, "x", false, false, 1),
+        (true, "x", false, true, 0),
+        (true, "x", true, true, 1),
+        (true, "y", false, true, 1),
+        (true, "", false, true, 1),
+        (false, "x", false, true, 1),
     ] {
         let mut pipeline = Pipeline::new(&route, &settings, None, None, &metrics, Instant::now());
         pipeline.acks_drift = licensed;
@@ -117,6 +118,8 @@ fn only_a_first_delivery_through_the_bindings_is_acked_as_drift() {
             None,
             Instant::now(),
         );
+        let drifted = std::mem::take(&mut pipeline.drifted);
+        pipeline.drift_checked(drifted, tap_is_bound, Instant::now());
         assert_eq!((pipeline.batcher.pop().len(), pipeline.ledger.unfinished()), (sent, sent));
     }
 }

@@ -68,7 +68,9 @@ class Broker:
 
     def control(self, arguments: list[str]) -> int:
         tool = install.rabbitmq(self.version) / "lib/rabbitmq/sbin/rabbitmqctl"
-        return subprocess.run([tool, *arguments], env=self.environment(self.node(0)), check=False).returncode
+        return subprocess.run(
+            [tool, *arguments], env=self.environment(self.node(0)), check=False
+        ).returncode
 
     def environment(self, node: Service) -> dict[str, str]:
         loopback = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
@@ -106,7 +108,11 @@ class Broker:
             "auth_mechanisms.2": "EXTERNAL",
         }
         for section in ("ssl_options", "management.ssl"):
-            for key, name in (("cacertfile", "ca.pem"), ("certfile", "server.pem"), ("keyfile", "server.key")):
+            for key, name in (
+                ("cacertfile", "ca.pem"),
+                ("certfile", "server.pem"),
+                ("keyfile", "server.key"),
+            ):
                 settings[f"{section}.{key}"] = self.certificates / name
         if self.nodes > 1:
             settings["cluster_formation.peer_discovery_backend"] = "classic_config"
@@ -123,7 +129,9 @@ class Broker:
         """A throwaway authority, a certificate for the server, and one for the user guest."""
 
         def run(command: str) -> None:
-            subprocess.run([openssl, *command.split()], cwd=self.certificates, check=True, capture_output=True)
+            subprocess.run(
+                [openssl, *command.split()], cwd=self.certificates, check=True, capture_output=True
+            )
 
         self.certificates.mkdir(parents=True, exist_ok=True)
         new_key = "-newkey rsa:2048 -nodes"

@@ -1,12 +1,12 @@
 #!/usr/bin/env python3
 """RabbitMQ and LocalStack on loopback, with no Docker and no root.
 
-    localstack/stack.py up        install on first use, start what is not running, and wait
-    localstack/stack.py env       print the variables that point hopgate at the stack
-    localstack/stack.py run CMD   run CMD with those variables; stop afterwards what this started
-    localstack/stack.py ctl ARGS  run rabbitmqctl on the first node
-    localstack/stack.py crash N   kill broker node N, from 0, and keep its data
-    localstack/stack.py down      stop everything, and forget its data
+localstack/stack.py up        install on first use, start what is not running, and wait
+localstack/stack.py env       print the variables that point hopgate at the stack
+localstack/stack.py run CMD   run CMD with those variables; stop afterwards what this started
+localstack/stack.py ctl ARGS  run rabbitmqctl on the first node
+localstack/stack.py crash N   kill broker node N, from 0, and keep its data
+localstack/stack.py down      stop everything, and forget its data
 """
 
 from __future__ import annotations

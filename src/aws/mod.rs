@@ -13,7 +13,10 @@ use std::{
 };
 
 use anyhow::Context;
-use aws_config::{BehaviorVersion, Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
+use aws_config::{
+    BehaviorVersion, Region, SdkConfig, retry::RetryConfig, stalled_stream_protection::StalledStreamProtectionConfig,
+    timeout::TimeoutConfig,
+};
 use tokio::time::Instant;
 
 use crate::{contract, flow::RetrySettings, mapping, plan::Account};
@@ -83,9 +86,12 @@ impl Aws {
         let endpoint = std::env::var("AWS_ENDPOINT_URL_SNS").ok().or(config.endpoint_url().map(Into::into));
         let amazons = [".amazonaws.com", ".amazonaws.com.cn", ".amazonaws.eu", ".api.aws"];
         let host = endpoint.and_then(|url| Some(url::Url::parse(&url).ok()?.host_str()?.to_owned()));
+        // The attempt timeout covers these two clients' bodies, so watching them would only cost time.
+        let unwatched =
+            config.to_builder().stalled_stream_protection(StalledStreamProtectionConfig::disabled()).build();
         Ok(Arc::new(Self {
-            sns: aws_sdk_sns::Client::new(&config),
-            sqs: aws_sdk_sqs::Client::new(&config),
+            sns: aws_sdk_sns::Client::new(&unwatched),
+            sqs: aws_sdk_sqs::Client::new(&unwatched),
             s3: OnceLock::new(),
             is_amazon: host.is_none_or(|host| amazons.iter().any(|domain| host.ends_with(domain))),
             attempt_timeout: settings.attempt_timeout,

@@ -8,7 +8,7 @@ use std::{
 };
 
 /// Deliveries that finish within this time of each other share an ack.
-const COALESCE: Duration = Duration::from_millis(1);
+const COALESCE: Duration = Duration::from_millis(3);
 const PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

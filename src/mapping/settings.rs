@@ -190,7 +190,7 @@ impl Default for Dedup {
             key: Key::Property(Property::MessageId),
             content: true,
             window: Duration::from_secs(600),
-            max_entries: 100_000,
+            max_entries: 50_000,
             store: None,
         }
     }

@@ -12,4 +12,6 @@ try:
     stacks.get_waiter("stack_create_complete").wait(StackName=name, WaiterConfig={"Delay": 1})
 finally:
     for event in stacks.describe_stack_events(StackName=name)["StackEvents"]:
-        print(event["LogicalResourceId"], event["ResourceStatus"], event.get("ResourceStatusReason"))
+        print(
+            event["LogicalResourceId"], event["ResourceStatus"], event.get("ResourceStatusReason")
+        )

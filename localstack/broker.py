@@ -73,6 +73,8 @@ class Broker:
         ).returncode
 
     def environment(self, node: Service) -> dict[str, str]:
+        # Busy-waiting schedulers would starve everything else on a small machine.
+        no_spinning = "+sbwt none +sbwtdcpu none +sbwtdio none"
         loopback = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
         return {
             "PATH": f"{install.rabbitmq(self.version)}/bin{os.pathsep}{os.defpath}",
@@ -89,8 +91,7 @@ class Broker:
             "RABBITMQ_PID_FILE": str(node.folder / "pid"),
             "RABBITMQ_DIST_PORT": str(node.port + DISTRIBUTION),
             "RABBITMQ_CTL_ERL_ARGS": loopback,
-            # Busy-waiting schedulers would starve everything else on a small machine.
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"+sbwt none +sbwtdcpu none +sbwtdio none {loopback}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{no_spinning} {loopback}",
         }
 
     def configure(self, node: Service) -> None:

@@ -310,7 +310,8 @@ impl Source {
                 };
                 let earlier = std::mem::replace(&mut locked(&self.condition).undeliverable, why.clone());
                 self.checked.store(true, Relaxed);
-                why.filter(|why| earlier.as_ref() != Some(why)).inspect(|why| warn!("{why}"));
+                // A tap that has drained loses its subscriptions on purpose.
+                why.filter(|why| earlier.as_ref() != Some(why) && !self.route.until_idle).inspect(|why| warn!("{why}"));
             }
             let since = Instant::now();
             sleep(RECHECK_EVERY).await;

@@ -10,7 +10,7 @@ use super::{
     render::{self, count, findings},
 };
 use crate::{
-    mapping::{Stage, suggest, with_stage},
+    mapping::{Side, Stage, suggest, with_stage},
     migrate::{Migration, Prepared, Refused, Scope},
     plan::Finding,
     rabbitmq::Lock,
@@ -126,7 +126,14 @@ pub async fn cutover(
     }
     let change = Change::prepare(migration, Scope::Move(queues, stage)).await?;
     let waiting = apply_move(context, &change, queues, stage, "").await?;
-    change.report(context, &waiting, &format!("At {stage}: {}.", queues.join(", "))).await
+    let (layout, side) =
+        (&change.prepared.plan.next.layout, if stage == Stage::Mirror { Side::Mirror } else { Side::Live });
+    let moved = |name: &String| match stage {
+        Stage::RabbitMq => format!("{name} is at {stage}.\n"),
+        _ => format!("{name} is at {stage}. Its SQS consumers read {}.\n", layout.queue_name(name, side)),
+    };
+    let done: String = queues.iter().map(moved).collect();
+    change.report(context, &waiting, &done).await
 }
 
 pub async fn rollback(context: &Context, queue: String) -> anyhow::Result<Exit> {
@@ -195,7 +202,17 @@ pub async fn finish(context: &Context) -> anyhow::Result<Exit> {
     let removals: String =
         kinds.iter().flat_map(|(kind, names)| names.iter().map(move |name| format!("  - {kind} {name}\n"))).collect();
     if !removals.is_empty() {
-        out.confirm(&removals)?;
+        let rebound: String = left
+            .rebound
+            .iter()
+            .map(|name| format!("  + bindings of the old queue {name}, to keep what is still published\n"))
+            .collect();
+        let warning = if left.broker_exchanges.is_empty() {
+            ""
+        } else {
+            "Nothing that is published to RabbitMQ after this will reach SQS."
+        };
+        out.confirm(&(removals + &rebound + warning))?;
         migration.finish(&left).await?;
     }
     lock.release().await;

@@ -1,6 +1,6 @@
 //! Results as text for people.
 
-use comfy_table::{ContentArrangement, Table, presets};
+use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
 
 use crate::{
     assess::{Assessment, Verdict},
@@ -33,6 +33,8 @@ fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
         .set_header(header)
         .add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
     width.map(|width| table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width));
+    // A name stays in one piece.
+    table.column_mut(0).map(|names| names.set_constraint(ColumnConstraint::ContentWidth));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt() + "\n"
 }
@@ -91,7 +93,7 @@ pub fn status(status: &Status) -> String {
         ]
     };
     let mut text = format!(
-        "Virtual host {}: {}, {} parked\n\n",
+        "Virtual host {}: {}, {} parked. Depths and rates lag by a few seconds.\n\n",
         status.vhost,
         count(status.replicas.len(), "gateway"),
         status.parked

@@ -36,7 +36,9 @@ impl Envelope {
         if size <= room.max_bytes {
             return Ok((envelope, None));
         }
-        let bucket = room.bucket.ok_or_else(|| too_large("set aws.bucket to send it through S3"))?;
+        let bucket = room.bucket.ok_or_else(|| {
+            too_large("`parked replay` sends up to 1 MiB straight to SQS, and with aws.bucket any size")
+        })?;
         let full = envelope.attributes.len() == MAX_ATTRIBUTES;
         envelope = Self::encode_within(message, [to[0]], pins, FREE_ATTRIBUTES - usize::from(full));
         let claim = Claim { bucket: bucket.into(), key: format!("hopgate/{}/{:032x}", to[0], fastrand::u128(..)) };

@@ -100,8 +100,13 @@ impl Fault {
 
 /// A remedy that offers the nearest of the known names, or else `otherwise`.
 pub fn suggest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>, otherwise: String) -> String {
-    let scored =
-        known.into_iter().map(|name| (strsim::normalized_damerau_levenshtein(&given.to_lowercase(), name), name));
+    let given = given.to_lowercase();
+    let score = |name: &str| {
+        let name = name.to_lowercase();
+        strsim::normalized_damerau_levenshtein(&given, &name)
+            + if given.len() > 3 && name.contains(&given) { 0.6 } else { 0.0 }
+    };
+    let scored = known.into_iter().map(|name| (score(name), name));
     match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((score, name)) if score > 0.6 => format!("did you mean {name:?}? If not, {otherwise}"),
         _ => otherwise,

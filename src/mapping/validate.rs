@@ -330,7 +330,7 @@ fn stages(layout: &Layout) -> Checked {
                 return fail(
                     &at,
                     format!("the producers of {source:?} are native, so RabbitMQ no longer gets its messages"),
-                    "use 100% or sqs",
+                    "use 100% or sqs; to go back, first return those producers to RabbitMQ and apply producers: rabbitmq",
                 );
             }
         }

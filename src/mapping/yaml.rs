@@ -83,6 +83,12 @@ fn syntax_error(text: &str, error: &serde_yaml::Error) -> Box<MappingError> {
         lines.filter(|(line, _)| line.split_once("key: #").is_some_and(|(before, _)| before.contains('{'))).last();
     let (position, cause, remedy) = if let Some((_, line)) = swallowed {
         (Some((line, 1)), "YAML reads # as the start of a comment", r##"quote the key: key: "#""##)
+    } else if let Some(line) = text.lines().position(|line| line.contains(":\u{a0}")) {
+        (
+            Some((line + 1, 1)),
+            "a no-break space follows a colon, as after pasting from a web page",
+            "type an ordinary space there",
+        )
     } else if message.contains("an alias") || message.contains("unknown anchor") {
         (
             position,

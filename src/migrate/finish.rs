@@ -9,7 +9,7 @@ use super::{
 use crate::{
     bridge,
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Applied, Arn, Finding},
+    plan::{Applied, Arn, Bind, Finding},
     topology::{Topology, is_ours, shell_quote},
 };
 
@@ -19,6 +19,8 @@ pub struct Leftovers {
     pub sqs_queues: Vec<String>,
     pub broker_queues: Vec<String>,
     pub broker_exchanges: Vec<String>,
+    /// The old queues that get their bindings back.
+    pub rebound: Vec<String>,
     pub needed: Vec<Finding>,
     #[serde(skip)]
     applied: Applied,
@@ -45,7 +47,7 @@ fn dependants(applied: &Applied, topology: &Topology) -> Vec<Finding> {
             needed.push(Finding::new(
                 name,
                 format!("the producers of {exchange:?} publish to RabbitMQ"),
-                "move them to the topic, and apply producers: native",
+                "apply producers: native, and then move them to its topic",
             ));
         }
     }
@@ -111,6 +113,11 @@ impl Migration {
         }
         if left.needed.is_empty() {
             left.broker_queues = ours;
+            let handed_over = applied
+                .queues
+                .iter()
+                .filter(|(name, record)| !record.unbound.is_empty() && topology.queues.contains_key(*name));
+            left.rebound = handed_over.map(|(name, _)| name.clone()).collect();
             // The state goes last, so that an interrupted run can be repeated.
             left.broker_exchanges = topology.exchanges.into_keys().filter(|name| is_ours(name)).collect();
             left.broker_exchanges.sort_by_key(|name| *name == names.state());
@@ -123,6 +130,17 @@ impl Migration {
         for_each(&left.sqs_queues, async |name| Ok(self.aws.delete(&applied.account, Arn::Queue(name)).await?)).await?;
         if left.broker_exchanges.is_empty() {
             return Ok(());
+        }
+        // A producer that was overlooked then fills the old queue, and does not publish into nothing.
+        for (name, record) in applied.queues.iter().filter(|(name, _)| left.rebound.contains(name)) {
+            for binding in &record.unbound {
+                let Some(Ok(rule)) =
+                    applied.layout.exchanges.get(&binding.source).map(|exchange| binding.rule(&exchange.kind))
+                else {
+                    continue;
+                };
+                admin.bind(&binding.source, name, false, &[Bind::restoring(binding, &rule)]).await?;
+            }
         }
         for tap in &applied.taps {
             admin.unbind(self.broker.management.bindings_between(&tap.exchange, &tap.name, false).await?).await?;

@@ -160,7 +160,10 @@ impl Migration {
         let applied = &state.applied;
         let needs_gateway = applied.layout.queues.values().any(|queue| queue.stage > Stage::RabbitMq);
         let general = [
-            (state.revision == 0, "nothing has been applied yet: run `hopgate apply`"),
+            (
+                state.revision == 0,
+                "hopgate has no state here: either nothing was applied yet, or `finish` has removed it",
+            ),
             (
                 thorough && state.revision > 0 && applied.layout != self.mapping.layout,
                 "the mapping differs from what is applied: see `hopgate plan`",
@@ -197,7 +200,11 @@ fn queue_status(
     let drift_bindings = rebound(&state.applied, topology, name).len();
     let flags = [
         (drift_bindings > 0, "an application has bound the old queue again: stop it, and run `hopgate apply`"),
-        (state.unexplained.contains(name), "it got messages that its bindings do not explain, such as by BCC"),
+        (
+            matches!(queue.stage, Stage::Share(..100)) && topology.old_consumers_of(name).is_empty(),
+            "a share is a part of the flow, and with no old consumer nothing flows: start one, or go to 100%",
+        ),
+        (state.unexplained.contains(name), "it got messages that block its handover, such as by BCC"),
         (
             queue.stage > Stage::Mirror && routes.iter().any(|route| route.reply_to > 0),
             "moved messages carry reply_to, and their senders wait for a reply in RabbitMQ",
@@ -241,7 +248,13 @@ fn next_step(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) -
         }
     };
     let whole = paths.layout.order(queue).is_some() || topology.settings(real).single_active_consumer();
+    let lasting = real.kind() != "stream" && !real.auto_delete && !real.exclusive;
     match queue.stage {
+        Stage::RabbitMq | Stage::Mirror if !lasting => "stays in RabbitMQ".into(),
+        Stage::RabbitMq | Stage::Mirror if !queue.consumed && topology.looks_like_wait_queue(real) => {
+            "stays, as a wait queue".into()
+        }
+        Stage::Sqs if queue.bindings.is_empty() => "move its producers to SQS".into(),
         Stage::RabbitMq if !queue.bindings.is_empty() && paths.untappable(queue).is_none() => cutover("mirror"),
         Stage::RabbitMq | Stage::Mirror if untakeable(topology, real).is_some() => {
             format!("see why it cannot be taken from: {}", cutover("100%"))

@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use crate::{
-    mapping::{Layout, MirrorBound, Paths, Stage},
+    mapping::{Layout, MirrorBound, Paths, Producers, Stage},
     topology::Topology,
 };
 
@@ -143,6 +143,14 @@ impl Plan {
         for (name, exchange) in &layout.exchanges {
             match before.exchanges.get(name) {
                 None => add(Action::Create, format!("record of exchange {name:?}")),
+                Some(old) if old.producers != exchange.producers && exchange.producers == Producers::Native => {
+                    add(
+                        Action::Update,
+                        format!(
+                            "exchange {name:?}: its producers go native, so its queues can no longer go below 100%"
+                        ),
+                    );
+                }
                 Some(old) if old != exchange || before.prefix != layout.prefix => {
                     add(Action::Update, format!("settings of exchange {name:?}"))
                 }

@@ -287,6 +287,8 @@ async fn status_says_what_is_wrong_and_finish_what_is_still_needed() {
         (vec!["q".into()], 0)
     );
     assert_eq!((world.sqs_depth("q").await, world.subscriptions("x").await.len()), (1, 1));
+    world.publish("x", "a", "from a producer that was overlooked").await;
+    assert_eq!(world.ready("q").await, 1);
 }
 
 #[tokio::test]

@@ -112,8 +112,9 @@ async fn corpus_topologies_pass_verify_on_a_real_broker() {
         };
         export["bindings"].as_array_mut().unwrap().retain(declared);
         // Mirrored queues are gone from 4.0, and so are their policies.
-        export["policies"]
-            .as_array_mut()
+        export
+            .get_mut("policies")
+            .and_then(Json::as_array_mut)
             .map(|all| all.retain(|policy| policy["definition"]["ha-mode"].is_null()))
             .unwrap_or_default();
         let lists = ["exchanges", "queues", "bindings", "policies"]

@@ -155,3 +155,16 @@ fn a_parked_message_keeps_every_byte() {
         assert_eq!(Parked::unwrap(&parked.clone().wrap()).unwrap(), parked);
     }
 }
+
+#[test]
+fn a_damaged_attribute_is_an_error_and_never_a_panic() {
+    let rng = &mut Rng::with_seed(6);
+    let refused = (0..5000).filter(|_| {
+        let mut envelope = Envelope::encode(&message(rng), ["q"], &[]);
+        let Some((_, Data::Binary(json))) = envelope.attributes.last_mut() else { unreachable!() };
+        let at = rng.usize(..json.len());
+        json[at] = b"[]{}\",:-0a"[rng.usize(..10)];
+        envelope.decode().is_err()
+    });
+    assert!(refused.count() > 1000);
+}

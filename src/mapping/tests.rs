@@ -234,3 +234,26 @@ fn the_schema_and_the_manual_have_exactly_the_keys_that_are_read() {
         );
     }
 }
+
+#[test]
+fn a_damaged_file_is_an_error_with_a_remedy_and_never_a_panic() {
+    let (example, mut rng) = (include_str!("../../mappings/documents.yaml"), fastrand::Rng::with_seed(4));
+    let pieces = [
+        "${", "$", "}", "{", "[", "*", "&a ", "<<: ", ": ", "\n", "\r", "\t", "é", "\u{2028}", "!x ", "\"", "#", "-1",
+        "? ", "~", "",
+    ];
+    let refused = (0..1500).filter(|_| {
+        let mut text = example.to_owned();
+        for _ in 0..rng.usize(1..4) {
+            let start = text.floor_char_boundary(rng.usize(..text.len()));
+            text.replace_range(
+                start..text.floor_char_boundary(start + rng.usize(..6)),
+                pieces[rng.usize(..pieces.len())],
+            );
+        }
+        let edited = with_stage(&text, &["archive".into()], Stage::FULL, &|_| None);
+        assert!(edited.is_none_or(|edited| parse(&edited).unwrap().layout.queues["archive"].stage == Stage::FULL));
+        parse(&text).is_err_and(|error| !error.cause.is_empty() && !error.remedy.is_empty())
+    });
+    assert!((500..1500).contains(&refused.count()));
+}

@@ -158,6 +158,9 @@ impl Source {
         match state {
             _ if self.is_paused() => None,
             BreakerState::Open => None,
+            // A quorum queue puts what is returned behind what was returned earlier. So each consumer
+            // must take back all that the last one held, or the order is lost.
+            _ if self.route.order_by.is_some() => Some(gateway.settings.prefetch.get()),
             BreakerState::HalfOpen => Some(1),
             BreakerState::Closed => Some(fitting.min(gateway.settings.prefetch.get().into()) as u16),
         }

@@ -301,3 +301,17 @@ async fn a_topic_that_comes_back_without_its_subscription_gets_nothing() {
     world.hopgate("apply --yes").await.ok();
     assert_eq!(world.bodies("q", 1).await, ["kept"]);
 }
+
+#[tokio::test]
+async fn order_holds_when_probes_fail_and_the_tap_gets_its_messages_back() {
+    let world = World::new().await;
+    world.proxy.absorb(0);
+    let mapping = world.simple("quorum", "sqs").await.replace("type: topic", "type: topic, order_by: queue");
+    let gateway = world.run(&(mapping + "gateway: {breaker: {open_for: 300ms}}")).await;
+    world.proxy.inject(Fault::Down);
+    world.fill_numbers("x", 50).await;
+    eventually("probes have failed", async || gateway.log().matches("breaker is open").count() > 3).await;
+    world.proxy.inject(Fault::None);
+    eventually("all are sent", async || world.proxy.accepted("q").len() == 50).await;
+    assert_eq!(Load::overtaken(&world.proxy.accepted("q"), 1), 0);
+}

@@ -1,32 +1,31 @@
 //! Connections: to the first node that answers, with a timeout, and again after a failure.
 
 use std::{
-    io,
-    net::SocketAddr,
     path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, anyhow};
-use async_rs::{
-    Runtime, Tokio,
-    traits::Reactor,
-    util::{DummyIO, RuntimeParts},
-};
-use futures_io::{AsyncRead, AsyncWrite};
+use async_rs::{Runtime, Tokio, util::RuntimeParts};
 use lapin::{
     AsyncTcpStream, Channel, Connection, ConnectionProperties, ErrorKind,
     protocol::{AMQPErrorKind, AMQPSoftError},
     tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig},
     uri::AMQPUri,
 };
-use tokio::sync::Mutex;
+use tokio::{
+    runtime::Handle,
+    sync::{Mutex, mpsc::UnboundedReceiver},
+};
 
-use super::frames::{Buffered, Packed};
+use super::{
+    Buffered, Delivery,
+    socket::{Inboxes, Socket, SocketReactor},
+};
 use crate::mapping::RabbitMq;
 
 /// Seconds. A dead peer is noticed after two of them are missed.
@@ -38,6 +37,12 @@ pub struct Pems {
     pub authority: Option<Vec<u8>>,
     /// The certificate and its key.
     pub identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+#[derive(Clone)]
+struct Connected {
+    connection: Arc<Connection>,
+    inboxes: Arc<Inboxes>,
 }
 
 pub struct Connector {
@@ -67,7 +72,7 @@ impl Connector {
         &self.pems
     }
 
-    pub async fn connect(&self, purpose: &str, buffered: Option<Arc<Buffered>>) -> anyhow::Result<Connection> {
+    async fn connect(&self, purpose: &str, buffered: Option<Arc<Buffered>>) -> anyhow::Result<Connected> {
         let (first, mut failures) = (self.preferred.load(Relaxed), Vec::new());
         for at in (first..self.nodes.len()).chain(0..first) {
             let node = &self.nodes[at];
@@ -93,47 +98,22 @@ impl Connector {
         mut node: AMQPUri,
         purpose: &str,
         buffered: Option<Arc<Buffered>>,
-    ) -> lapin::Result<Connection> {
+    ) -> lapin::Result<Connected> {
         node.query.heartbeat.get_or_insert(HEARTBEAT);
         let tls = OwnedTLSConfig {
             identity: self.pems.identity.clone().map(|(pem, key)| OwnedIdentity::PKCS8 { pem, key }),
             cert_chain: self.pems.authority.as_ref().map(|pem| String::from_utf8_lossy(pem).into()),
         };
-        let tokio = Tokio::current();
-        let (plain, packing) =
-            (Runtime::new(tokio.clone()), Runtime::new(RuntimeParts::new(tokio.clone(), Packing(tokio))));
+        let (tokio, handle, inboxes) = (Tokio::current(), Handle::current(), Arc::<Inboxes>::default());
+        let (plain, ours) =
+            (Runtime::new(tokio.clone()), Runtime::new(RuntimeParts::new(tokio.clone(), SocketReactor(tokio))));
+        let for_socket = inboxes.clone();
         let connect = async move |node: AMQPUri, _| {
-            let socket = node.connect_with_config_async(tls.as_ref(), &plain).await?;
-            Ok(AsyncTcpStream::Plain(Packed::new(socket, buffered.clone())))
+            let stream = node.connect_with_config_async(tls.as_ref(), &plain).await?;
+            Ok(AsyncTcpStream::Plain(Socket::new(stream, &handle, for_socket.clone(), buffered.clone())))
         };
         let properties = ConnectionProperties::default().with_connection_name(format!("hopgate {purpose}").into());
-        Connection::connector(node, packing, connect, properties).await
-    }
-}
-
-/// Tokio's reactor with `Packed` as its stream type, which is how lapin can be given a stream that
-/// lies above TLS. lapin uses only its timers, because the connector makes the socket.
-#[derive(Clone, Debug)]
-struct Packing(Tokio);
-
-impl Reactor for Packing {
-    type TcpStream = Packed<AsyncTcpStream<<Tokio as Reactor>::TcpStream>>;
-    type Sleep = <Tokio as Reactor>::Sleep;
-
-    fn register<H: Send + 'static>(&self, _: H) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static> {
-        Err::<DummyIO, _>(io::ErrorKind::Unsupported.into())
-    }
-
-    fn sleep(&self, duration: Duration) -> Self::Sleep {
-        self.0.sleep(duration)
-    }
-
-    fn interval(&self, period: Duration) -> impl futures_util::Stream<Item = Instant> + Send + 'static {
-        self.0.interval(period)
-    }
-
-    fn tcp_connect_addr(&self, _: SocketAddr) -> impl Future<Output = io::Result<Self::TcpStream>> + Send + 'static {
-        std::future::ready(Err(io::ErrorKind::Unsupported.into()))
+        Ok(Connected { connection: Connection::connector(node, ours, connect, properties).await?.into(), inboxes })
     }
 }
 
@@ -142,26 +122,36 @@ pub struct Link {
     connector: Arc<Connector>,
     purpose: &'static str,
     buffered: Option<Arc<Buffered>>,
-    connection: Mutex<Option<Arc<Connection>>>,
+    connected: Mutex<Option<Connected>>,
 }
 
 impl Link {
     pub fn new(connector: &Arc<Connector>, purpose: &'static str, buffered: Option<Arc<Buffered>>) -> Self {
-        Self { connector: connector.clone(), purpose, buffered, connection: Mutex::default() }
+        Self { connector: connector.clone(), purpose, buffered, connected: Mutex::default() }
+    }
+
+    async fn connected(&self) -> anyhow::Result<Connected> {
+        let mut slot = self.connected.lock().await;
+        match slot.as_ref().filter(|connected| connected.connection.status().connected()) {
+            Some(connected) => Ok(connected.clone()),
+            None => Ok(slot.insert(self.connector.connect(self.purpose, self.buffered.clone()).await?).clone()),
+        }
     }
 
     pub async fn connection(&self) -> anyhow::Result<Arc<Connection>> {
-        let mut slot = self.connection.lock().await;
-        match slot.as_ref().filter(|connection| connection.status().connected()) {
-            Some(connection) => Ok(connection.clone()),
-            None => {
-                Ok(slot.insert(Arc::new(self.connector.connect(self.purpose, self.buffered.clone()).await?)).clone())
-            }
-        }
+        Ok(self.connected().await?.connection)
     }
 
     pub async fn channel(&self) -> anyhow::Result<Channel> {
         self.timed(self.connection().await?.create_channel()).await
+    }
+
+    /// A channel, and everything that is delivered on it.
+    pub async fn channel_to_read(&self) -> anyhow::Result<(Channel, UnboundedReceiver<Delivery>)> {
+        let Connected { connection, inboxes } = self.connected().await?;
+        let channel = self.timed(connection.create_channel()).await?;
+        let inbox = inboxes.open(channel.id());
+        Ok((channel, inbox))
     }
 
     /// Bounds one request to the broker.

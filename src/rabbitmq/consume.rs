@@ -2,64 +2,61 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
-use bytes::Bytes;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream::Fuse};
 use lapin::{
     Channel,
     options::{BasicAckOptions, BasicConsumeOptions, QueueDeclareOptions},
     protocol::AMQPSoftError,
     types::{AMQPValue, FieldTable},
 };
+use tokio::sync::{Mutex, mpsc::UnboundedReceiver};
 
-use tokio::sync::Mutex;
-
-use super::{Counts, Link, connect::refused_as, convert, frames::PACKED};
-use crate::{flow::Ack, message::Raw, plan::OwnQueue};
+use super::{Counts, Delivery, Link, connect::refused_as, convert};
+use crate::{flow::Ack, plan::OwnQueue};
 
 /// Above any priority that an application is likely to give its consumers.
 const PRIORITY: i32 = 1_000_000;
-
-pub struct Delivery {
-    pub tag: u64,
-    pub redelivered: bool,
-    pub raw: Raw,
-}
-
-impl Delivery {
-    fn unpack(delivery: lapin::message::Delivery) -> anyhow::Result<Self> {
-        let packed = delivery.properties.headers().as_ref().and_then(|headers| headers.inner().get(PACKED));
-        let head = packed.and_then(AMQPValue::as_byte_array).context("a delivery came without its properties")?;
-        let raw = Raw { head: Bytes::copy_from_slice(head.as_slice()), body: delivery.data.into() };
-        Ok(Self { tag: delivery.delivery_tag, redelivered: delivery.redelivered, raw })
-    }
-}
 
 /// A channel. Closing or dropping it returns every unacked delivery to its queue.
 pub struct Inlet {
     link: Arc<Link>,
     channel: Channel,
+    /// For all of its consumers, so that a cumulative ack covers nothing that was not seen.
+    inbox: Mutex<UnboundedReceiver<Delivery>>,
     /// lapin cancels a consumer that is dropped. Until the channel closes, the queue would then show
     /// no consumer while deliveries are still unacked, and would give later ones to the next replica.
     attached: Mutex<Vec<lapin::Consumer>>,
 }
 
-pub struct Consumer(lapin::Consumer);
+pub struct Consumer<'a> {
+    inlet: &'a Inlet,
+    /// It gets no deliveries, and only tells when the consumer has ended.
+    life: Fuse<lapin::Consumer>,
+}
 
-impl Consumer {
+impl Consumer<'_> {
     /// `None` once either side has cancelled the consumer.
     pub async fn next(&mut self) -> anyhow::Result<Option<Delivery>> {
-        self.0.next().await.transpose()?.map(Delivery::unpack).transpose()
+        let mut inbox = self.inlet.inbox.lock().await;
+        tokio::select! {
+            biased;
+            Some(delivery) = inbox.recv() => Ok(Some(delivery)),
+            ended = self.life.next() => {
+                ended.transpose()?;
+                Ok(inbox.try_recv().ok())
+            }
+        }
     }
 
     pub fn tag(&self) -> String {
-        self.0.tag().into()
+        self.life.get_ref().tag().into()
     }
 }
 
 impl Inlet {
     pub async fn open(link: &Arc<Link>) -> anyhow::Result<Self> {
-        Ok(Self { link: link.clone(), channel: link.channel().await?, attached: Mutex::default() })
+        let (channel, inbox) = link.channel_to_read().await?;
+        Ok(Self { link: link.clone(), channel, inbox: inbox.into(), attached: Mutex::default() })
     }
 
     pub fn is_open(&self) -> bool {
@@ -67,7 +64,7 @@ impl Inlet {
     }
 
     /// With `first`, the queue gives this consumer everything that it has room for.
-    pub async fn consume(&self, queue: &str, prefetch: u16, first: bool) -> anyhow::Result<Consumer> {
+    pub async fn consume(&self, queue: &str, prefetch: u16, first: bool) -> anyhow::Result<Consumer<'_>> {
         self.link.timed(self.channel.basic_qos(prefetch, Default::default())).await?;
         let mut arguments = FieldTable::default();
         if first {
@@ -78,7 +75,7 @@ impl Inlet {
             self.channel.basic_consume(convert::short(queue)?, tag.into(), BasicConsumeOptions::default(), arguments);
         let consumer = self.link.timed(request).await?;
         self.attached.lock().await.push(consumer.clone());
-        Ok(Consumer(consumer))
+        Ok(Consumer { inlet: self, life: consumer.fuse() })
     }
 
     /// Deliveries already on their way still come out of the consumer.
@@ -89,8 +86,8 @@ impl Inlet {
     }
 
     pub async fn get(&self, queue: &str) -> anyhow::Result<Option<Delivery>> {
-        let reply = self.link.timed(self.channel.basic_get(convert::short(queue)?, Default::default())).await?;
-        reply.map(|reply| Delivery::unpack(reply.delivery)).transpose()
+        self.link.timed(self.channel.basic_get(convert::short(queue)?, Default::default())).await?;
+        Ok(self.inbox.lock().await.try_recv().ok())
     }
 
     /// Acks can overtake each other, so a caller sends one at a time.

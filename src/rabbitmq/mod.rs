@@ -1,12 +1,14 @@
 //! RabbitMQ: AMQP through lapin, and the management API.
 
 mod admin;
+mod buffered;
 mod connect;
 mod consume;
 mod convert;
 mod frames;
 mod management;
 mod publish;
+mod socket;
 mod store;
 
 use std::sync::Arc;
@@ -14,9 +16,10 @@ use std::sync::Arc;
 use crate::{mapping, plan::Names};
 
 pub use admin::{Admin, Counts, Lock};
+pub use buffered::{Buffered, Held};
 pub use connect::{Connector, Link, is_missing};
-pub use consume::{Delivery, Inlet};
-pub use frames::{Buffered, Held};
+pub use consume::Inlet;
+pub use frames::Delivery;
 pub use management::Management;
 pub use publish::{PublishError, Publisher};
 pub use store::{Snapshot, Store};

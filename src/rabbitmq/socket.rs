@@ -1,0 +1,152 @@
+//! The stream that lapin is given. lapin writes straight to the broker, while a task reads, hands
+//! each delivery to its channel's inbox, and passes the other frames on.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::SocketAddr,
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, ready},
+    time::{Duration, Instant},
+};
+
+use async_rs::{Tokio, traits::Reactor, util::DummyIO};
+use bytes::{Buf, Bytes};
+use futures_io::{AsyncRead, AsyncWrite};
+use futures_util::{AsyncReadExt, io::WriteHalf};
+use lapin::AsyncTcpStream;
+use tokio::{
+    runtime::Handle,
+    sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    Buffered,
+    frames::{Delivery, HEARTBEAT, Sorter},
+};
+
+const READ_SIZE: usize = 64 * 1024;
+/// A busy broker sends no heartbeats. So lapin gets one this often while only deliveries arrive.
+const SIGN_OF_LIFE: Duration = Duration::from_millis(250);
+
+type Stream = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
+
+/// Where the deliveries of one connection go, by channel. The prefetch bounds each inbox.
+#[derive(Default)]
+pub struct Inboxes(Mutex<BTreeMap<u16, UnboundedSender<Delivery>>>);
+
+impl Inboxes {
+    /// Replaces the inbox of a closed channel that had this number.
+    pub fn open(&self, channel: u16) -> UnboundedReceiver<Delivery> {
+        let (sender, inbox) = mpsc::unbounded_channel();
+        self.0.lock().expect("no holder panics").insert(channel, sender);
+        inbox
+    }
+
+    /// An inbox goes only with its channel, which returns what is unacked to the queue.
+    fn deliver(&self, channel: u16, delivery: Delivery) {
+        if let Some(inbox) = self.0.lock().expect("no holder panics").get(&channel) {
+            let _ = inbox.send(delivery);
+        }
+    }
+}
+
+pub struct Socket {
+    writer: WriteHalf<Stream>,
+    frames: UnboundedReceiver<io::Result<Bytes>>,
+    unread: Bytes,
+    _reading: AbortOnDropHandle<()>,
+}
+
+impl Socket {
+    pub fn new(stream: Stream, runtime: &Handle, inboxes: Arc<Inboxes>, buffered: Option<Arc<Buffered>>) -> Self {
+        let ((reader, writer), (to_lapin, frames)) = (stream.split(), mpsc::unbounded_channel());
+        let reading = runtime.spawn(async move {
+            if let Err(error) = read(reader, &inboxes, buffered, &to_lapin).await {
+                let _ = to_lapin.send(Err(error));
+            }
+        });
+        Self { writer, frames, unread: Bytes::new(), _reading: AbortOnDropHandle::new(reading) }
+    }
+}
+
+/// A delivery is in its inbox before lapin sees any later frame, such as the end of its consumer.
+async fn read(
+    mut reader: impl AsyncRead + Unpin,
+    inboxes: &Inboxes,
+    buffered: Option<Arc<Buffered>>,
+    to_lapin: &UnboundedSender<io::Result<Bytes>>,
+) -> io::Result<()> {
+    let (mut sorter, mut buffer, mut passed_on) = (Sorter::default(), vec![0; READ_SIZE], None);
+    loop {
+        if let Some(buffered) = &buffered {
+            buffered.room().await;
+        }
+        let count = reader.read(&mut buffer).await?;
+        if count == 0 {
+            return Ok(());
+        }
+        let frames = sorter.push(&buffer[..count], |channel, delivery| inboxes.deliver(channel, delivery))?;
+        if !frames.is_empty() || passed_on.is_some_and(|at: Instant| at.elapsed() > SIGN_OF_LIFE) {
+            let _ = to_lapin.send(Ok(if frames.is_empty() { HEARTBEAT.into() } else { frames }));
+            passed_on = Some(Instant::now());
+        }
+        // More is waiting. First the routes count what they now hold, and start to send it.
+        if count == READ_SIZE {
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        if self.unread.is_empty() {
+            self.unread = ready!(self.frames.poll_recv(context)).transpose()?.unwrap_or_default();
+        }
+        let count = buffer.len().min(self.unread.len());
+        self.unread.copy_to_slice(&mut buffer[..count]);
+        Poll::Ready(Ok(count))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.writer).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_flush(context)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_close(context)
+    }
+}
+
+/// Tokio's reactor with `Socket` as its stream type, which is how lapin can be given a stream that
+/// lies above TLS. lapin uses only its timers, because the connector makes the socket.
+#[derive(Clone, Debug)]
+pub struct SocketReactor(pub Tokio);
+
+impl Reactor for SocketReactor {
+    type TcpStream = Socket;
+    type Sleep = <Tokio as Reactor>::Sleep;
+
+    fn register<H: Send + 'static>(&self, _: H) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static> {
+        Err::<DummyIO, _>(io::ErrorKind::Unsupported.into())
+    }
+
+    fn sleep(&self, duration: Duration) -> Self::Sleep {
+        self.0.sleep(duration)
+    }
+
+    fn interval(&self, period: Duration) -> impl futures_util::Stream<Item = Instant> + Send + 'static {
+        self.0.interval(period)
+    }
+
+    fn tcp_connect_addr(&self, _: SocketAddr) -> impl Future<Output = io::Result<Self::TcpStream>> + Send + 'static {
+        std::future::ready(Err(io::ErrorKind::Unsupported.into()))
+    }
+}

@@ -1,6 +1,11 @@
 //! Looks at both systems, and makes the plan.
 
-use super::{Migration, Refused};
+use std::time::{Duration, Instant};
+
+use super::{
+    Migration, Refused,
+    apply::{PAUSE, for_each},
+};
 use crate::{
     bridge,
     mapping::{Layout, Producers, Stage},
@@ -78,6 +83,9 @@ impl Migration {
             ));
         }
         let layout = self.layout_for(scope, &applied.layout)?;
+        let advancing =
+            layout.queues.iter().filter(|(name, queue)| queue.stage > applied.stage(name).max(Stage::Mirror));
+        let topology = self.with_current_consumers(topology, advancing.map(|(name, _)| name).collect()).await?;
         let hands_over = |(name, queue): (&String, &crate::mapping::Queue)| {
             queue.stage == Stage::Sqs && applied.stage(name) != Stage::Sqs && topology.queues.contains_key(name)
         };
@@ -107,6 +115,29 @@ impl Migration {
         prepared.aws_changes = prepared.aws_diff(&prepared.plan.next);
         prepared.plan.add_aws(&prepared.aws_changes, self.mapping.aws.provision);
         Ok(prepared)
+    }
+
+    /// The management API lists a consumer up to five seconds late, and the gates depend on them. So
+    /// this waits until the list agrees with the broker's own count for these queues.
+    async fn with_current_consumers(
+        &self,
+        mut topology: Topology,
+        mut queues: Vec<&String>,
+    ) -> anyhow::Result<Topology> {
+        let deadline = Instant::now() + Duration::from_secs(8);
+        queues.retain(|name| topology.queues.get(*name).is_some_and(|queue| !queue.exclusive));
+        loop {
+            let mut counts = for_each(queues.clone(), |name| self.broker.admin.counts(name)).await?.into_iter();
+            queues.retain(|name| {
+                counts.next().flatten().unwrap_or_default().consumers
+                    != topology.listed_consumers.get(*name).copied().unwrap_or(0)
+            });
+            if queues.is_empty() || Instant::now() > deadline {
+                return Ok(topology);
+            }
+            tokio::time::sleep(PAUSE).await;
+            topology = self.broker.management.topology().await?;
+        }
     }
 
     fn layout_for(&self, scope: Scope, applied: &Layout) -> anyhow::Result<Layout> {

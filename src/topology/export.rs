@@ -90,13 +90,16 @@ impl Definitions {
                 if binding.to_exchange() { &mut topology.exchange_bindings } else { &mut topology.queue_bindings };
             by_destination.entry(binding.destination.clone()).or_default().push(binding);
         }
-        for consumer in self.consumers.into_iter().flatten().filter(|consumer| !is_ours(&consumer.consumer_tag)) {
-            topology
-                .old_consumers
-                .get_or_insert_default()
-                .entry(consumer.queue.name.clone())
-                .or_default()
-                .push(consumer);
+        for consumer in self.consumers.into_iter().flatten() {
+            *topology.listed_consumers.entry(consumer.queue.name.clone()).or_default() += 1;
+            if !is_ours(&consumer.consumer_tag) {
+                topology
+                    .old_consumers
+                    .get_or_insert_default()
+                    .entry(consumer.queue.name.clone())
+                    .or_default()
+                    .push(consumer);
+            }
         }
         topology
     }

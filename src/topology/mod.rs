@@ -171,6 +171,8 @@ pub struct Topology {
     pub exchange_bindings: BTreeMap<String, Vec<BindingInfo>>,
     policies: policy::Policies,
     operator_policies: policy::Policies,
+    /// By queue, how many consumers are listed, hopgate's included.
+    pub listed_consumers: HashMap<String, u64>,
     /// By queue, the consumers that are not hopgate's. `None` for an export.
     pub old_consumers: Option<HashMap<String, Vec<ConsumerInfo>>>,
 }

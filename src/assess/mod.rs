@@ -36,7 +36,7 @@ impl Verdict {
 }
 
 /// One way in which a queue differs on SQS.
-#[derive(Debug, Serialize)]
+#[derive(Debug, PartialEq, Serialize)]
 pub struct Reason {
     #[serde(skip)]
     pub verdict: Verdict,

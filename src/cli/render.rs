@@ -183,8 +183,12 @@ fn markdown(text: &str) -> String {
 
 pub fn assessment(assessment: &Assessment, as_markdown: bool) -> String {
     let header = ["Queue", "Verdict", "Why", "On SQS"];
-    let mut rows = Vec::new();
+    let (mut rows, mut above) = (Vec::new(), &Vec::new());
     for queue in &assessment.queues {
+        if std::mem::replace(&mut above, &queue.reasons) == &queue.reasons && !queue.reasons.is_empty() {
+            rows.push([queue.name.clone(), queue.verdict.words().into(), "as above".into(), String::new()]);
+            continue;
+        }
         let mut start = [queue.name.clone(), queue.verdict.words().into()];
         let reasons = queue.reasons.iter().map(|reason| [reason.reason.clone(), reason.on_sqs.clone()]);
         for [why, on_sqs] in reasons.chain(queue.reasons.is_empty().then(Default::default)) {

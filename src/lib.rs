@@ -40,6 +40,11 @@ pub fn printable(text: &str) -> String {
     })
 }
 
+/// The SHA-256 of the bytes, as 64 hex digits.
+pub fn hex_digest(bytes: impl AsRef<[u8]>) -> String {
+    <sha2::Sha256 as sha2::Digest>::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// Seconds since 1970.
 pub fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()

@@ -110,7 +110,7 @@ fn name_apart(layout: &mut Layout) {
         let claims =
             |layout: &Layout| if is_queue { layout.queue_claims(&name) } else { layout.exchange_claims(&name) };
         if claims(layout).iter().any(|claim| taken.contains(claim)) {
-            let own = Some(format!("{}-{}", legalise(&name), &blake3::hash(name.as_bytes()).to_hex()[..6]));
+            let own = Some(format!("{}-{}", legalise(&name), &crate::hex_digest(&name)[..6]));
             match is_queue {
                 true => layout.queues.entry(name.clone()).or_default().name = own,
                 false => _ = layout.exchanges.get_mut(&name).map(|exchange| exchange.name = own),

@@ -14,7 +14,7 @@ use tracing::{info, warn};
 
 use super::pipeline::Job;
 use crate::{
-    envelope::Identity,
+    envelope::{Identity, digest},
     mapping::{Dedup, Mapping},
     plan::Member,
 };
@@ -27,8 +27,7 @@ pub type Destinations = Arc<[u64]>;
 
 /// It covers the count of rollbacks, so that a message which was returned and is taken again passes.
 pub fn destination_id(member: &Member) -> u64 {
-    let hash = blake3::hash(format!("{} {}", member.sqs_name, member.rollbacks).as_bytes());
-    u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
+    digest((&member.sqs_name, member.rollbacks), &[]) as u64
 }
 
 /// This replica's memory.

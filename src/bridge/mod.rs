@@ -25,7 +25,7 @@ use std::{
 
 use anyhow::ensure;
 use futures_util::future::join_all;
-use tokio::{task::JoinHandle, time::sleep};
+use tokio::{sync::Semaphore, task::JoinHandle, time::sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use tracing::{Instrument, info, info_span, warn};
 
@@ -46,6 +46,8 @@ pub use report::{Activity, Report, RouteReport, listen};
 const FOLLOW: Duration = Duration::from_millis(500);
 /// Well under the broker's default of 2,047 channels.
 const ROUTES_PER_CONNECTION: usize = 500;
+/// Requests in flight over all routes, since each takes a connection of its own.
+const REQUESTS: u16 = 500;
 
 /// No lock here is held across a panic that the process outlives.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -68,6 +70,7 @@ pub struct Gateway {
     cache: Option<dedup::Cache>,
     shared_cache: Option<dedup::Shared>,
     buffered: Arc<Buffered>,
+    requests: Arc<Semaphore>,
     publisher: Publisher,
     state: Mutex<Arc<Snapshot>>,
     /// The revision that it must have reached to be ready.
@@ -103,6 +106,7 @@ impl Gateway {
             cache: dedup.enabled.then(|| dedup::Cache::new(dedup)),
             shared_cache: dedup::Shared::new(mapping)?,
             buffered: Buffered::new(settings.max_buffered as usize),
+            requests: Semaphore::new(REQUESTS.max(settings.max_in_flight.get()).into()).into(),
             settings,
             state: Mutex::default(),
             awaited: AtomicU64::new(1),

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::ensure;
+use futures_util::FutureExt;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -176,15 +177,16 @@ impl Session<'_> {
             if start > now {
                 return Some(start);
             }
+            // A route may always have one request, so that others which hang cannot stop it.
+            let slot = self.gateway.requests.clone().try_acquire_owned();
+            if slot.is_err() && !self.calls.is_empty() {
+                return None;
+            }
             let Some(permit) = self.source.permit(now) else {
                 return Some(now + PERMIT_POLL);
             };
-            self.calls.spawn(call::send(
-                self.gateway.clone(),
-                self.source.clone(),
-                self.pipeline.batcher.pop(),
-                permit,
-            ));
+            let send = call::send(self.gateway.clone(), self.source.clone(), self.pipeline.batcher.pop(), permit);
+            self.calls.spawn(send.inspect(|_| drop(slot)));
         }
         None
     }

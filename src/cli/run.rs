@@ -97,6 +97,10 @@ pub async fn gateway(context: &Context, args: Run) -> anyhow::Result<Exit> {
     })?;
     let gateway = Gateway::new(&migration.mapping, migration.broker.clone(), migration.aws.clone())?;
     start_logging(context.out.json, args.log_level);
+    // Every request in flight takes a socket, and some shells allow only 256.
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        warn!("cannot raise the limit on open files: {error}");
+    }
     info!(
         version = env!("CARGO_PKG_VERSION"),
         vhost = migration.mapping.rabbitmq.vhost(),

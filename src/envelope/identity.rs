@@ -2,6 +2,8 @@
 
 use std::hash::{Hash, Hasher};
 
+use sha2::{Digest, Sha256};
+
 use super::Key;
 use crate::message::{Message, Property};
 
@@ -9,25 +11,24 @@ use crate::message::{Message, Property};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Identity(u128);
 
-/// Collects the bytes that `Hash` produces, which delimit every field.
-struct Collector(Vec<u8>);
+/// Digests the bytes that `Hash` produces, which delimit every field.
+struct Digester(Sha256);
 
-impl Hasher for Collector {
+impl Hasher for Digester {
     fn write(&mut self, bytes: &[u8]) {
-        self.0.extend_from_slice(bytes);
+        self.0.update(bytes);
     }
 
     fn finish(&self) -> u64 {
-        unreachable!("only the collected bytes are used")
+        unreachable!("only the digest is used")
     }
 }
 
-fn digest(parts: impl Hash, body: &[u8]) -> u128 {
-    let mut collector = Collector(Vec::with_capacity(256));
-    parts.hash(&mut collector);
-    let mut digest = [0; 16];
-    digest.copy_from_slice(&blake3::Hasher::new().update(&collector.0).update(body).finalize().as_bytes()[..16]);
-    u128::from_le_bytes(digest)
+/// SHA-256, because processors speed it up even for inputs as short as a message.
+pub fn digest(parts: impl Hash, body: &[u8]) -> u128 {
+    let mut digester = Digester(Sha256::new());
+    parts.hash(&mut digester);
+    u128::from_le_bytes(*digester.0.chain_update(body).finalize().first_chunk().expect("a digest has 32 bytes"))
 }
 
 impl Identity {

@@ -96,7 +96,7 @@ impl OrderBy {
         match &*key.of(message) {
             [] => NO_KEY.into(),
             key if contract::is_group_id(key) => String::from_utf8_lossy(key).into(),
-            key => blake3::hash(key).to_hex().to_string(),
+            key => crate::hex_digest(key),
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::{
 use rest::Rest;
 
 pub use claim::{Claim, Room, Upload};
-pub use identity::Identity;
+pub use identity::{Identity, digest};
 pub use key::{Key, OrderBy};
 pub use parked::Parked;
 
@@ -86,6 +86,16 @@ pub struct Envelope {
     pub attributes: Vec<(Cow<'static, str>, Data)>,
 }
 
+/// Labels need no escapes.
+fn array<'a>(labels: impl IntoIterator<Item = &'a str>) -> String {
+    let mut text = String::with_capacity(64);
+    text.push('[');
+    for label in labels {
+        text.extend([if text.len() > 1 { ",\"" } else { "\"" }, label, "\""]);
+    }
+    text + "]"
+}
+
 impl Envelope {
     /// Wraps a message for the queues labelled `to`. Headers named in `pins` come first.
     pub fn encode<'a>(message: &Message, to: impl IntoIterator<Item = &'a str>, pins: &[String]) -> Self {
@@ -98,9 +108,8 @@ impl Envelope {
         pins: &[String],
         free: usize,
     ) -> Self {
-        let to: Vec<_> = to.into_iter().collect();
         let mut attributes = Vec::with_capacity(contract::MAX_ATTRIBUTES);
-        attributes.push((attribute::TO.into(), Data::Array(format!("[\"{}\"]", to.join("\",\"")))));
+        attributes.push((attribute::TO.into(), Data::Array(array(to))));
         let (body, encoding) = match contract::body_text(&message.body) {
             Some("") => (EMPTY_BODY.into(), Some("empty")),
             Some(_) => (message.body.clone(), None),

@@ -10,5 +10,5 @@ pub use terraform::terraform;
 
 /// A stable tail for an identifier, since different AWS names can give the same letters.
 fn fingerprint(name: &str) -> String {
-    blake3::hash(name.as_bytes()).to_hex()[..8].into()
+    crate::hex_digest(name)[..8].into()
 }

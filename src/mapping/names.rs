@@ -28,7 +28,7 @@ pub fn shorten(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.into();
     }
-    let hash = blake3::hash(text.as_bytes()).to_hex();
+    let hash = crate::hex_digest(text);
     format!("{}-{}", &text[..text.floor_char_boundary(limit - 9)], &hash[..8])
 }
 

@@ -120,8 +120,8 @@ fn long_names_are_legal_stable_and_distinct() {
         layout.queue_names("search.index", Side::Mirror),
         ["company-search-index-mirror", "company-search-index-mirror-dlq"]
     );
-    assert_eq!(layout.queue_name(&b, Side::Live), format!("company-{}-703662cd", "q".repeat(63)));
-    assert_eq!(layout.queue_names(&a, Side::Live)[1], format!("company-{}-46d0b557-dlq.fifo", "q".repeat(54)));
+    assert_eq!(layout.queue_name(&b, Side::Live), format!("company-{}-6ee509d4", "q".repeat(63)));
+    assert_eq!(layout.queue_names(&a, Side::Live)[1], format!("company-{}-5c8549f6-dlq.fifo", "q".repeat(54)));
 }
 
 #[test]

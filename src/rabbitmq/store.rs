@@ -62,7 +62,7 @@ fn newest<'a>(keys: impl Iterator<Item = &'a str>) -> anyhow::Result<Option<Revi
 /// Covers the bindings, so that the mark lapses when they are corrected.
 fn unexplained_key(applied: &Applied, queue: &str) -> String {
     let bindings = applied.layout.queues.get(queue).map(|queue| &queue.bindings);
-    format!("{UNEXPLAINED}{}", blake3::hash(json!([queue, bindings]).to_string().as_bytes()).to_hex())
+    format!("{UNEXPLAINED}{}", crate::hex_digest(json!([queue, bindings]).to_string()))
 }
 
 pub struct Store<'a>(pub(super) &'a Broker);
@@ -114,7 +114,7 @@ impl Store<'_> {
     /// Stores the snapshot's state as the next revision.
     pub async fn save(&self, snapshot: &mut Snapshot, lock: &Lock) -> anyhow::Result<()> {
         let text = serde_json::to_string(&snapshot.applied)?;
-        let hash = blake3::hash(text.as_bytes()).to_hex()[..16].to_owned();
+        let hash = crate::hex_digest(&text)[..16].to_owned();
         if hash == snapshot.hash {
             return Ok(());
         }

@@ -130,6 +130,26 @@ async fn a_fault_of_the_setup_pauses_that_route_alone_and_parks_nothing() {
 }
 
 #[tokio::test]
+async fn many_busy_routes_share_their_requests_and_hold_up_no_other() {
+    let (world, mut mapping) = (World::new().await, String::from("  attempt_timeout: 5m\nqueues:\n"));
+    for queue in 0..=5 {
+        world.queue(&format!("q{queue}")).await;
+        mapping += &format!("  q{queue}: {{stage: 100%}}\n");
+    }
+    world.apply(&mapping).await;
+    world.fill("", 10_000, |number| (format!("q{}", number % 5), Default::default(), b"busy".into())).await;
+    world.proxy.inject(Fault::Stall);
+    let with_few_files = r#"ulimit -Sn 128 && exec "$0" run --listen 127.0.0.1:0 --log-level error"#;
+    let _gateway = world.program("sh").args(["-c", with_few_files, env!("CARGO_BIN_EXE_hopgate")]).spawn().unwrap();
+    let stalled = || world.proxy.state().calls.iter().filter(|call| call.bodies.contains(&"busy".into())).count();
+    eventually("the requests are used up", async || stalled() >= 500).await;
+    world.proxy.inject(Fault::None);
+    world.publish("", "q5", "quiet").await;
+    assert_eq!(world.bodies("q5", 1).await, ["quiet"]);
+    assert!(stalled() <= 505, "{} requests", stalled());
+}
+
+#[tokio::test]
 async fn throttling_lowers_the_request_rate_which_then_recovers() {
     let world = World::new().await;
     world.proxy.absorb(20);

@@ -191,6 +191,7 @@ async fn handle(
 
 impl Proxy {
     pub async fn start() -> Self {
+        rlimit::increase_nofile_limit(u64::MAX).unwrap();
         let (listener, inner) =
             (tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::<Mutex<Inner>>::default());
         let url = format!("http://{}", listener.local_addr().unwrap());

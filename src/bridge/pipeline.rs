@@ -33,6 +33,8 @@ pub struct Job {
     /// Whether returning it to its queue would bring it near the delivery limit.
     worn: bool,
     failures: u32,
+    /// Whether its last failure was throttling, which the request limit answers and not the budget.
+    throttled: bool,
     /// Whether it was in a request that AWS refused because of one of its entries.
     suspect: bool,
     pub entry: Entry,
@@ -81,6 +83,7 @@ pub struct Pipeline<'a> {
     rng: fastrand::Rng,
     pub to_park: Vec<(Box<Job>, Parked)>,
     worn: usize,
+    has_let_go: bool,
 }
 
 impl<'a> Pipeline<'a> {
@@ -117,12 +120,29 @@ impl<'a> Pipeline<'a> {
             rng: fastrand::Rng::new(),
             to_park: Vec::new(),
             worn: 0,
+            has_let_go: false,
         }
     }
 
     /// Whether everything that it holds can go back to the queue without nearing a delivery limit.
     pub fn can_give_back(&self) -> bool {
         self.worn == 0
+    }
+
+    /// Frees the memory of what waits and of what still comes, and keeps one job to probe with. The
+    /// others stay unacked, so they return to the queue once, when the session ends.
+    pub fn let_go(&mut self, now: Instant) {
+        let probe = self.batcher.pop().into_iter().next().or(std::mem::take(&mut self.retries).into_values().next());
+        self.batcher = Batcher::new(self.route.max_bytes, self.settings.linger);
+        (self.groups, self.twins, self.has_let_go) = (Lanes::default(), Lanes::default(), true);
+        if let Some(probe) = probe {
+            self.enqueue(probe, now);
+        }
+    }
+
+    /// Whether it has let go, and has nothing left to send.
+    pub fn is_spent(&self, now: Instant) -> bool {
+        self.has_let_go && self.retries.is_empty() && self.batcher.due(now).is_none()
     }
 
     pub fn accept(&mut self, delivery: Delivery, held: Option<Held>, now: Instant) {
@@ -179,6 +199,9 @@ impl<'a> Pipeline<'a> {
     }
 
     fn admit(&mut self, mut job: Box<Job>, deduplicate: bool, now: Instant) {
+        if self.has_let_go {
+            return;
+        }
         let dedup = &self.settings.dedup;
         job.identity =
             self.cache.filter(|_| deduplicate).and_then(|_| Identity::of(&job.message, &dedup.key, dedup.content));
@@ -266,6 +289,7 @@ impl<'a> Pipeline<'a> {
                 }
                 Err(failure) if failure.kind != Kind::BadMessage => {
                     job.failures += 1;
+                    job.throttled = failure.kind == Kind::Throttled;
                     self.retries.insert((retry_at, job.tag), job);
                 }
                 Err(_) if sent.is_err() && together => {
@@ -286,7 +310,7 @@ impl<'a> Pipeline<'a> {
             if due > now {
                 return Some(due);
             }
-            match self.budget.spend(now) {
+            match if first.get().throttled { Ok(()) } else { self.budget.spend(now) } {
                 Err(later) => self.budget_at = later,
                 Ok(()) => {
                     let job = first.remove();

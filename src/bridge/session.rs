@@ -83,6 +83,7 @@ pub async fn run(gateway: &Arc<Gateway>, source: &Arc<Source>, inlet: &Inlet, ac
         Err(error) = intake::consume(gateway, route, inlet, prefetch, delivered) => Err(error),
         Err(error) = intake::meter(gateway, &route.queue, share.as_ref()) => Err(error),
     };
+    inlet.discard().await;
     if let Err(error) = &result {
         source.set(Activity::Failing, Some(one_line(error)));
         // What AWS accepts now must be in the cache before it is delivered again, and must not be
@@ -212,6 +213,11 @@ impl Session<'_> {
 
     /// Sets the prefetch, or starts to drain.
     fn steer(&mut self, now: Instant) {
+        // A route that cannot send must not keep the others from reading.
+        if self.gateway.buffered.is_full() && self.source.prefetch(self.gateway, now).is_none() {
+            self.pipeline.let_go(now);
+            self.wanted = None;
+        }
         let Some(wanted) = &self.wanted else { return };
         let (route, current) = (&self.source.route, *wanted.borrow());
         let idle = route.until_idle && self.pipeline.ledger.unfinished() == 0 && now > self.last_delivery + TICK;
@@ -236,13 +242,21 @@ impl Session<'_> {
         if self.give_up_at.is_some_and(|at| now >= at) {
             return Ok(self.calls.is_empty());
         }
-        if intake_open || !self.calls.is_empty() || self.source.is_flowing(now) {
+        if intake_open || !self.calls.is_empty() {
+            return Ok(false);
+        }
+        if self.pipeline.is_spent(now) {
+            return Ok(self.parking.is_empty() && self.drift_check.is_empty());
+        }
+        if self.source.is_flowing(now) {
             return Ok(false);
         }
         if !self.source.route.cancels() || self.give_up_at.is_some() {
             return Ok(true);
         }
-        // Returning messages to the user's queue counts as a delivery, so it needs someone to want them.
-        Ok(self.pipeline.can_give_back() && self.inlet.counts(&self.source.route.queue).await?.consumers > 0)
+        // Returning messages to the user's queue counts as a delivery, so someone else should want them.
+        // An ordered queue has no old consumers, and a quorum queue counts even our cancelled one.
+        let may_be_wanted = self.source.route.order_by.is_none() && self.pipeline.can_give_back();
+        Ok(may_be_wanted && self.inlet.counts(&self.source.route.queue).await?.consumers > 0)
     }
 }

@@ -27,11 +27,15 @@ impl Buffered {
         Held(self.clone(), bytes)
     }
 
+    pub fn is_full(&self) -> bool {
+        self.held.load(SeqCst) >= self.limit
+    }
+
     pub(super) async fn room(&self) {
         loop {
             // Made before the check, so that it misses nothing.
             let freed = self.freed.notified();
-            if self.held.load(SeqCst) < self.limit {
+            if !self.is_full() {
                 return;
             }
             freed.await;

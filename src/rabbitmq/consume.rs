@@ -9,7 +9,7 @@ use lapin::{
     protocol::AMQPSoftError,
     types::{AMQPValue, FieldTable},
 };
-use tokio::sync::{Mutex, mpsc::UnboundedReceiver};
+use tokio::sync::{Mutex, mpsc};
 
 use super::{Counts, Delivery, Link, connect::refused_as, convert};
 use crate::{flow::Ack, plan::OwnQueue};
@@ -22,7 +22,7 @@ pub struct Inlet {
     link: Arc<Link>,
     channel: Channel,
     /// For all of its consumers, so that a cumulative ack covers nothing that was not seen.
-    inbox: Mutex<UnboundedReceiver<Delivery>>,
+    inbox: Mutex<mpsc::UnboundedReceiver<Delivery>>,
     /// lapin cancels a consumer that is dropped. Until the channel closes, the queue would then show
     /// no consumer while deliveries are still unacked, and would give later ones to the next replica.
     attached: Mutex<Vec<lapin::Consumer>>,
@@ -83,6 +83,11 @@ impl Inlet {
         self.link.timed(self.channel.basic_cancel(tag.as_str().into(), Default::default())).await?;
         self.attached.lock().await.retain(|consumer| consumer.tag().as_str() != tag);
         Ok(())
+    }
+
+    /// Drops the deliveries that were not read, and all later ones. They stay unacked.
+    pub async fn discard(&self) {
+        *self.inbox.lock().await = mpsc::unbounded_channel().1;
     }
 
     pub async fn get(&self, queue: &str) -> anyhow::Result<Option<Delivery>> {

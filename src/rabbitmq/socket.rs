@@ -41,7 +41,9 @@ impl Inboxes {
     /// Replaces the inbox of a closed channel that had this number.
     pub fn open(&self, channel: u16) -> UnboundedReceiver<Delivery> {
         let (sender, inbox) = mpsc::unbounded_channel();
-        self.0.lock().expect("no holder panics").insert(channel, sender);
+        let mut inboxes = self.0.lock().expect("no holder panics");
+        inboxes.retain(|_, sender| !sender.is_closed());
+        inboxes.insert(channel, sender);
         inbox
     }
 
@@ -79,7 +81,7 @@ async fn read(
     buffered: Option<Arc<Buffered>>,
     to_lapin: &UnboundedSender<io::Result<Bytes>>,
 ) -> io::Result<()> {
-    let (mut sorter, mut buffer, mut passed_on) = (Sorter::default(), vec![0; READ_SIZE], None);
+    let (mut sorter, mut buffer, mut passed_on, mut in_a_row) = (Sorter::default(), vec![0; READ_SIZE], None, 0);
     loop {
         if let Some(buffered) = &buffered {
             buffered.room().await;
@@ -93,8 +95,10 @@ async fn read(
             let _ = to_lapin.send(Ok(if frames.is_empty() { HEARTBEAT.into() } else { frames }));
             passed_on = Some(Instant::now());
         }
-        // More is waiting. First the routes count what they now hold, and start to send it.
-        if count == READ_SIZE {
+        // More may be waiting. First the routes count what they now hold, and start to send it.
+        in_a_row += count;
+        if in_a_row >= READ_SIZE {
+            in_a_row = 0;
             tokio::task::yield_now().await;
         }
     }

@@ -130,6 +130,31 @@ async fn a_fault_of_the_setup_pauses_that_route_alone_and_parks_nothing() {
 }
 
 #[tokio::test]
+async fn a_route_that_cannot_send_leaves_the_buffer_to_the_others() {
+    let world = World::new().await;
+    world.proxy.absorb(0);
+    world.typed_queue("stuck", "quorum").await;
+    world.queue("work").await;
+    let queues = "queues:\n  stuck: {stage: 100%, order_by: routing_key}\n  work: {stage: 100%}\n";
+    world.apply(&format!("{queues}gateway: {{max_buffered: 1 MiB, breaker: {{open_for: 1s}}}}")).await;
+    let body = |number| format!("{number:03}{}", "-".repeat(50_000));
+    world.fill("", 100, |number| ("stuck".into(), Default::default(), body(number).into())).await;
+    world.proxy.inject(Fault::Refuse("-stuck", 403, "AccessDenied", "no"));
+    let gateway = world.start("").await;
+    gateway.await_log("the circuit breaker is open").await;
+    world.publish("", "work", "unaffected").await;
+    eventually("the other route sends", async || world.proxy.accepted("work") == ["unaffected"]).await;
+    let since = Instant::now();
+    eventually("the breaker has probed", async || world.proxy.calls_since(since) >= 3).await;
+    assert_eq!(world.ready("stuck").await, 0, "nothing is returned, so no delivery limit comes nearer");
+
+    world.proxy.inject(Fault::None);
+    eventually("the backlog is sent", async || world.proxy.accepted("stuck").len() >= 100).await;
+    let numbers: Vec<usize> = world.proxy.accepted("stuck").iter().map(|body| body[..3].parse().unwrap()).collect();
+    assert_eq!(numbers, Vec::from_iter(0..100));
+}
+
+#[tokio::test]
 async fn many_busy_routes_share_their_requests_and_hold_up_no_other() {
     let (world, mut mapping) = (World::new().await, String::from("  attempt_timeout: 5m\nqueues:\n"));
     for queue in 0..=5 {

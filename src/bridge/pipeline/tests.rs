@@ -31,7 +31,9 @@ fn run(seed: u64, ordered: bool) {
     let route = route(if ordered { "{stage: 100%, order_by: routing_key}" } else { "{stage: 100%}" }, false);
     let (settings, mut rng, mut now) = (mapping::Gateway::default(), fastrand::Rng::with_seed(seed), Instant::now());
     let (cache, metrics) = (Cache::new(&settings.dedup), Metrics::default().route(&route));
-    let mut pipeline = Pipeline::new(&route, &settings, Some(&cache), None, &metrics, now);
+    let session = |now| Pipeline::new(&route, &settings, Some(&cache), None, &metrics, now);
+    let numbered = |tag, number| delivery(tag, b'a' + (number % 7) as u8, (number % 2 == 0).then_some(b'i'), number);
+    let mut pipeline = session(now);
     let failure = |code| Failure::new("send", "q", code, "", false);
     // By tag, the number in the body. A twin repeats the number of the message before it.
     let (mut numbers, mut unacked, mut safe) = (HashMap::new(), BTreeSet::new(), BTreeSet::new());
@@ -42,11 +44,7 @@ fn run(seed: u64, ordered: bool) {
             0 if tag < COUNT => {
                 tag += 1;
                 let number = if tag % 2 == 1 && tag > 1 && rng.bool() { tag - 1 } else { tag };
-                pipeline.accept(
-                    delivery(tag, b'a' + (number % 7) as u8, (number % 2 == 0).then_some(b'i'), number),
-                    None,
-                    now,
-                );
+                pipeline.accept(numbered(tag, number), None, now);
                 numbers.insert(tag, number);
                 unacked.insert(tag);
             }
@@ -75,15 +73,21 @@ fn run(seed: u64, ordered: bool) {
                     pipeline.parked(&job, now);
                 }
             }
+            4 if rng.u8(..100) == 0 => pipeline.let_go(now),
             _ => now += Duration::from_millis(rng.u64(..30)),
         }
         pipeline.retry(now);
-        for ack in pipeline.ledger.acks(now) {
+        let ends = pipeline.is_spent(now) && in_flight.is_empty() && pipeline.to_park.is_empty();
+        for ack in if ends { pipeline.ledger.final_acks() } else { pipeline.ledger.acks(now) } {
             let covered: Vec<_> = unacked.range(if ack.multiple { 0 } else { ack.tag }..=ack.tag).copied().collect();
             assert!(
                 covered.iter().all(|tag| safe.contains(&numbers[tag]) && unacked.remove(tag)),
                 "seed {seed}: acked too early"
             );
+        }
+        if ends {
+            pipeline = session(now);
+            unacked.iter().for_each(|tag| pipeline.accept(numbered(*tag, numbers[tag]), None, now));
         }
         if tag == COUNT && unacked.is_empty() {
             let in_order = |key| accepted.iter().filter(|number| *number % 7 == key).is_sorted();

@@ -85,7 +85,8 @@ impl Migration {
         let layout = self.layout_for(scope, &applied.layout)?;
         let advancing =
             layout.queues.iter().filter(|(name, queue)| queue.stage > applied.stage(name).max(Stage::Mirror));
-        let topology = self.with_current_consumers(topology, advancing.map(|(name, _)| name).collect()).await?;
+        let topology =
+            self.with_current_consumers(topology, applied, advancing.map(|(name, _)| name).collect()).await?;
         let hands_over = |(name, queue): (&String, &crate::mapping::Queue)| {
             queue.stage == Stage::Sqs && applied.stage(name) != Stage::Sqs && topology.queues.contains_key(name)
         };
@@ -122,19 +123,32 @@ impl Migration {
     async fn with_current_consumers(
         &self,
         mut topology: Topology,
+        applied: &plan::Applied,
         mut queues: Vec<&String>,
     ) -> anyhow::Result<Topology> {
         let deadline = Instant::now() + Duration::from_secs(8);
         queues.retain(|name| topology.queues.get(*name).is_some_and(|queue| !queue.exclusive));
         loop {
-            let mut counts = for_each(queues.clone(), |name| self.broker.admin.counts(name)).await?.into_iter();
-            queues.retain(|name| {
-                counts.next().flatten().unwrap_or_default().consumers
-                    != topology.listed_consumers.get(*name).copied().unwrap_or(0)
-            });
-            if queues.is_empty() || Instant::now() > deadline {
+            let counts = for_each(queues.clone(), |name| self.broker.admin.consumers_if_allowed(name)).await?;
+            let listed = |name: &String| topology.listed_consumers.get(name).copied().unwrap_or(0);
+            let counted = queues.into_iter().zip(counts).filter_map(|(name, count)| Some((name, count?)));
+            let differing: Vec<_> = counted.filter(|(name, count)| *count != listed(name)).collect();
+            if differing.is_empty() {
                 return Ok(topology);
             }
+            if Instant::now() > deadline {
+                // A share's own consumers come and go, and too many listed only makes a gate stricter.
+                let unlisted = |(name, count): &&(&String, u64)| {
+                    *count > listed(name) && !matches!(applied.stage(name), Stage::Share(..100))
+                };
+                let Some((name, _)) = differing.iter().find(unlisted) else { return Ok(topology) };
+                return Err(Refused::error(
+                    name,
+                    "it has consumers that the management API does not list",
+                    "try again, and check that the management plugin collects statistics",
+                ));
+            }
+            queues = differing.into_iter().map(|(name, _)| name).collect();
             tokio::time::sleep(PAUSE).await;
             topology = self.broker.management.topology().await?;
         }

@@ -154,6 +154,14 @@ impl Admin {
         }
     }
 
+    /// `None` if the queue is gone, or if the broker wants a permission for counting, as newer ones do.
+    pub async fn consumers_if_allowed(&self, queue: &str) -> anyhow::Result<Option<u64>> {
+        match self.counts(queue).await {
+            Err(error) if refused_as(&error, AMQPSoftError::ACCESSREFUSED) => Ok(None),
+            counts => Ok(counts?.map(|counts| counts.consumers)),
+        }
+    }
+
     /// Whether the queue is gone, or has nothing ready and no consumer that could hold something.
     ///
     /// A quorum queue that is slow to answer reports zeros. So this attaches a consumer, and

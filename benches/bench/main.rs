@@ -10,7 +10,7 @@ mod support;
 
 use drain::{Bridge, Figures, Twist, drain};
 
-const MESSAGES: usize = 150_000;
+const MESSAGES: usize = 200_000;
 
 /// A process's CPU seconds so far, and its peak memory in MiB.
 fn usage(pid: u32) -> (f64, f64) {

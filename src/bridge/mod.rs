@@ -47,7 +47,7 @@ const FOLLOW: Duration = Duration::from_millis(500);
 /// Well under the broker's default of 2,047 channels.
 const ROUTES_PER_CONNECTION: usize = 500;
 /// Requests in flight over all routes, since each takes a connection of its own.
-const REQUESTS: u16 = 500;
+const REQUESTS: u16 = 1000;
 
 /// No lock here is held across a panic that the process outlives.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -155,8 +155,8 @@ pub struct Gateway {
 impl Default for Gateway {
     fn default() -> Self {
         Self {
-            prefetch: const { NonZero::new(2000).unwrap() },
-            max_in_flight: const { NonZero::new(200).unwrap() },
+            prefetch: const { NonZero::new(4000).unwrap() },
+            max_in_flight: const { NonZero::new(400).unwrap() },
             max_buffered: ByteSize::mib(128).as_u64(),
             linger: Duration::from_millis(4),
             drain_timeout: Duration::from_secs(20),

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use crate::support::*;
 
 const KEYS: usize = 500;
-const PREFETCH: usize = 2000;
+const PREFETCH: usize = 4000;
 const MAPPING: &str = "  attempt_timeout: 3s
 exchanges: {x: {type: topic}, fifo: {type: topic, order_by: routing_key}}
 queues:

@@ -77,7 +77,7 @@ async fn sigterm_drains_without_a_repeat_and_kill_loses_nothing() {
         gateway.crash().await;
         let _gateway = world.gateway().await;
         let tally = load.settle(|| world.proxy.accepted("q")).await;
-        assert!(tally.lost == 0 && tally.repeated <= 2000, "{tally:?}");
+        assert!(tally.lost == 0 && tally.repeated <= 4000, "{tally:?}");
     }
 }
 
@@ -162,16 +162,16 @@ async fn many_busy_routes_share_their_requests_and_hold_up_no_other() {
         mapping += &format!("  q{queue}: {{stage: 100%}}\n");
     }
     world.apply(&mapping).await;
-    world.fill("", 10_000, |number| (format!("q{}", number % 5), Default::default(), b"busy".into())).await;
+    world.fill("", 20_000, |number| (format!("q{}", number % 5), Default::default(), b"busy".into())).await;
     world.proxy.inject(Fault::Stall);
     let with_few_files = r#"ulimit -Sn 128 && exec "$0" run --listen 127.0.0.1:0 --log-level error"#;
     let _gateway = world.program("sh").args(["-c", with_few_files, env!("CARGO_BIN_EXE_hopgate")]).spawn().unwrap();
     let stalled = || world.proxy.state().calls.iter().filter(|call| call.bodies.contains(&"busy".into())).count();
-    eventually("the requests are used up", async || stalled() >= 500).await;
+    eventually("the requests are used up", async || stalled() >= 1000).await;
     world.proxy.inject(Fault::None);
     world.publish("", "q5", "quiet").await;
     assert_eq!(world.bodies("q5", 1).await, ["quiet"]);
-    assert!(stalled() <= 505, "{} requests", stalled());
+    assert!(stalled() <= 1005, "{} requests", stalled());
 }
 
 #[tokio::test]

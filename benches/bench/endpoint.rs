@@ -91,7 +91,10 @@ async fn handle(
 impl Endpoint {
     pub async fn start(latency: Duration) -> Self {
         let seen = Arc::new(Mutex::new(Seen { latency, ..Seen::default() }));
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        // The default backlog of 128 drops connections that open together, and each then waits a second.
+        let listener = socket.listen(4096).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let routes = Router::new().fallback(handle).layer(DefaultBodyLimit::disable()).with_state(seen.clone());
         tokio::spawn(axum::serve(listener.tap_io(|socket| _ = socket.set_nodelay(true)), routes).into_future());

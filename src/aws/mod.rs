@@ -63,6 +63,7 @@ pub struct Aws {
     pub attempt_timeout: Duration,
     /// What every queue's URL starts with, once one is known.
     queue_base: OnceLock<String>,
+    url_lookup: tokio::sync::Mutex<()>,
     listing: Pace,
     subscribing: Pace,
     other_sns: Pace,
@@ -96,6 +97,7 @@ impl Aws {
             is_amazon: host.is_none_or(|host| amazons.iter().any(|domain| host.ends_with(domain))),
             attempt_timeout: settings.attempt_timeout,
             queue_base: OnceLock::new(),
+            url_lookup: Default::default(),
             listing: Pace::per_second(30),
             subscribing: Pace::per_second(100),
             other_sns: Pace::per_second(contract::publish_quota(&region, false) / 10),

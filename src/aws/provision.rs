@@ -45,6 +45,14 @@ impl Aws {
         if let Some(url) = self.known_url(name) {
             return Ok(url);
         }
+        // A backlog starts hundreds of sends at once. They wait for one lookup, and ask only if it failed.
+        let first = self.url_lookup.try_lock();
+        if first.is_err() {
+            drop(self.url_lookup.lock().await);
+        }
+        if let Some(url) = self.known_url(name) {
+            return Ok(url);
+        }
         let reply = self.sqs.get_queue_url().queue_name(name).send().await;
         Ok(self.learn_url(reply.map_err(|error| Failure::of("sqs:GetQueueUrl", name, &error))?.queue_url))
     }

@@ -155,6 +155,18 @@ async fn a_route_that_cannot_send_leaves_the_buffer_to_the_others() {
 }
 
 #[tokio::test]
+async fn a_backlog_looks_its_queue_up_once() {
+    let world = World::new().await;
+    world.proxy.absorb(0);
+    world.apply(&world.simple("classic", "100%").await).await;
+    world.fill_numbers("x", 1000).await;
+    let (started, _gateway) = (Instant::now(), world.start("").await);
+    eventually("all get through", async || world.proxy.accepted("q").len() == 1000).await;
+    let calls = &world.proxy.state().calls;
+    assert_eq!(calls.iter().filter(|call| call.at > started && call.action == "GetQueueUrl").count(), 1);
+}
+
+#[tokio::test]
 async fn many_busy_routes_share_their_requests_and_hold_up_no_other() {
     let (world, mut mapping) = (World::new().await, String::from("  attempt_timeout: 5m\nqueues:\n"));
     for queue in 0..=5 {

@@ -221,7 +221,7 @@ impl Session<'_> {
         let Some(wanted) = &self.wanted else { return };
         let (route, current) = (&self.source.route, *wanted.borrow());
         let idle = route.until_idle && self.pipeline.ledger.unfinished() == 0 && now > self.last_delivery + TICK;
-        let Some(most) = self.source.prefetch(self.gateway, now).filter(|_| !idle) else {
+        let Some(most) = self.source.prefetch(self.gateway, now).filter(|_| !idle && !self.inlet.is_cut_off()) else {
             self.wanted = None;
             return;
         };

@@ -17,14 +17,11 @@ use lapin::{
     tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig},
     uri::AMQPUri,
 };
-use tokio::{
-    runtime::Handle,
-    sync::{Mutex, mpsc::UnboundedReceiver},
-};
+use tokio::{runtime::Handle, sync::Mutex};
 
 use super::{
-    Buffered, Delivery,
-    socket::{Inboxes, Socket, SocketReactor},
+    Buffered,
+    socket::{Inbox, Inboxes, Socket, SocketReactor},
 };
 use crate::mapping::RabbitMq;
 
@@ -147,7 +144,7 @@ impl Link {
     }
 
     /// A channel, and everything that is delivered on it.
-    pub async fn channel_to_read(&self) -> anyhow::Result<(Channel, UnboundedReceiver<Delivery>)> {
+    pub async fn channel_to_read(&self) -> anyhow::Result<(Channel, Inbox)> {
         let Connected { connection, inboxes } = self.connected().await?;
         let channel = self.timed(connection.create_channel()).await?;
         let inbox = inboxes.open(channel.id());

@@ -23,6 +23,7 @@ pub struct Inlet {
     channel: Channel,
     /// For all of its consumers, so that a cumulative ack covers nothing that was not seen.
     inbox: Mutex<mpsc::UnboundedReceiver<Delivery>>,
+    feed: mpsc::WeakUnboundedSender<Delivery>,
     /// lapin cancels a consumer that is dropped. Until the channel closes, the queue would then show
     /// no consumer while deliveries are still unacked, and would give later ones to the next replica.
     attached: Mutex<Vec<lapin::Consumer>>,
@@ -55,12 +56,17 @@ impl Consumer<'_> {
 
 impl Inlet {
     pub async fn open(link: &Arc<Link>) -> anyhow::Result<Self> {
-        let (channel, inbox) = link.channel_to_read().await?;
-        Ok(Self { link: link.clone(), channel, inbox: inbox.into(), attached: Mutex::default() })
+        let (channel, (inbox, feed)) = link.channel_to_read().await?;
+        Ok(Self { link: link.clone(), channel, inbox: inbox.into(), feed, attached: Mutex::default() })
     }
 
     pub fn is_open(&self) -> bool {
         self.channel.status().connected()
+    }
+
+    /// Whether the broker delivered to a cancelled consumer, after which only a new channel can read.
+    pub fn is_cut_off(&self) -> bool {
+        self.feed.strong_count() == 0
     }
 
     /// With `first`, the queue gives this consumer everything that it has room for.

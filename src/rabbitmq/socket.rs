@@ -18,7 +18,7 @@ use futures_util::{AsyncReadExt, io::WriteHalf};
 use lapin::AsyncTcpStream;
 use tokio::{
     runtime::Handle,
-    sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
+    sync::mpsc::{self, UnboundedReceiver, UnboundedSender, WeakUnboundedSender},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -33,24 +33,31 @@ const SIGN_OF_LIFE: Duration = Duration::from_millis(250);
 
 type Stream = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
 
+/// A channel's deliveries, and a way to tell whether more can come.
+pub type Inbox = (UnboundedReceiver<Delivery>, WeakUnboundedSender<Delivery>);
+
 /// Where the deliveries of one connection go, by channel. The prefetch bounds each inbox.
 #[derive(Default)]
 pub struct Inboxes(Mutex<BTreeMap<u16, UnboundedSender<Delivery>>>);
 
 impl Inboxes {
     /// Replaces the inbox of a closed channel that had this number.
-    pub fn open(&self, channel: u16) -> UnboundedReceiver<Delivery> {
+    pub fn open(&self, channel: u16) -> Inbox {
         let (sender, inbox) = mpsc::unbounded_channel();
         let mut inboxes = self.0.lock().expect("no holder panics");
         inboxes.retain(|_, sender| !sender.is_closed());
+        let feed = sender.downgrade();
         inboxes.insert(channel, sender);
-        inbox
+        (inbox, feed)
     }
 
-    /// An inbox goes only with its channel, which returns what is unacked to the queue.
-    fn deliver(&self, channel: u16, delivery: Delivery) {
-        if let Some(inbox) = self.0.lock().expect("no holder panics").get(&channel) {
-            let _ = inbox.send(delivery);
+    /// A stray cuts the inbox off, since a cumulative ack of anything later would cover it. What reaches
+    /// no inbox stays unacked, and returns to its queue when the channel closes.
+    fn deliver(&self, channel: u16, delivery: Option<Delivery>) {
+        let mut inboxes = self.0.lock().expect("no holder panics");
+        match inboxes.get(&channel).zip(delivery) {
+            Some((inbox, delivery)) => _ = inbox.send(delivery),
+            None => _ = inboxes.remove(&channel),
         }
     }
 }

@@ -3,7 +3,6 @@
 
 use std::{
     convert::Infallible,
-    pin::pin,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -17,7 +16,7 @@ use tokio::{
 use super::{Gateway, locked, route::Route};
 use crate::{
     flow::{Ack, Share},
-    rabbitmq::{Delivery, Held, Inlet},
+    rabbitmq::{Consumer, Delivery, Held, Inlet},
 };
 
 pub const BACKLOG_EVERY: Duration = Duration::from_millis(200);
@@ -42,33 +41,35 @@ pub async fn consume(
         }
         let mut consumer = inlet.consume(&route.queue, prefetch, route.as_take().is_some()).await?;
         let tag = consumer.tag();
-        let forward = async {
-            while let Some(delivery) = consumer.next().await? {
-                pass_on(delivery);
+        tokio::select! {
+            ended = read(&mut consumer, &pass_on) => {
+                ended?;
+                bail!("RabbitMQ cancelled the consumer; the queue may have been deleted");
             }
-            anyhow::Ok(())
-        };
-        {
-            let mut forward = pin!(forward);
-            tokio::select! {
-                ended = &mut forward => {
-                    ended?;
-                    bail!("RabbitMQ cancelled the consumer; the queue may have been deleted");
-                }
-                _ = wanted.changed() => {}
-            }
-            if route.cancels() {
-                tokio::try_join!(inlet.cancel(tag), forward)?;
-                continue;
-            }
+            _ = wanted.changed() => {}
+        }
+        if route.cancels() {
+            // What may be a copy is left unacked, so the session must end before any later ack.
+            let (may_be_copies, mut left) = (route.as_take().is_some_and(|take| take.repeats_on_cancel), false);
+            let last = |delivery| if may_be_copies { left = true } else { pass_on(delivery) };
+            tokio::try_join!(inlet.cancel(tag), read(&mut consumer, last))?;
+            if left { break } else { continue }
         }
         // What still arrives is never acked, and returns to the queue when the channel closes.
         drop(deliveries);
-        while consumer.next().await?.is_some() {}
+        read(&mut consumer, drop).await?;
         bail!("RabbitMQ cancelled the consumer");
     }
     drop(deliveries);
     std::future::pending().await
+}
+
+/// Returns once either side has cancelled the consumer.
+async fn read(consumer: &mut Consumer<'_>, mut each: impl FnMut(Delivery)) -> anyhow::Result<()> {
+    while let Some(delivery) = consumer.next().await? {
+        each(delivery);
+    }
+    Ok(())
 }
 
 pub async fn acknowledge(inlet: &Inlet, mut acks: mpsc::UnboundedReceiver<Ack>) -> anyhow::Result<()> {

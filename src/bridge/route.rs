@@ -42,6 +42,7 @@ pub struct Take {
     /// Whether a delivery that the live tap provably has too may be acked as drift.
     pub acks_drift: bool,
     pub delivery_limit: Option<i64>,
+    pub repeats_on_cancel: bool,
 }
 
 /// When an ordered route may start, so that it overtakes nothing.
@@ -131,6 +132,7 @@ impl Route {
             arrivals: Arrivals::new(paths, queue),
             acks_drift: record.drained,
             delivery_limit: record.delivery_limit,
+            repeats_on_cancel: record.repeats_on_cancel,
         };
         let mut route = Self {
             order_by: layout.order(queue).cloned(),

@@ -40,6 +40,9 @@ pub struct QueueRecord {
     pub on_broker: bool,
     /// The redeliveries after which that queue gives a message up, as of the last apply.
     pub delivery_limit: Option<i64>,
+    /// Whether cancelling a consumer can make that queue send again what the consumer holds.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub repeats_on_cancel: bool,
     /// At `sqs`: the backlog from before the switch has left the old queue, so whatever its
     /// bindings bring there now, the live tap has too.
     pub drained: bool,

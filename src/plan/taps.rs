@@ -64,6 +64,7 @@ fn record(name: &str, layout: &Layout, seen: &Seen) -> QueueRecord {
     let real = seen.topology.queues.get(name);
     record.on_broker = real.is_some();
     record.delivery_limit = real.and_then(|real| seen.topology.settings(real).delivery_limit());
+    record.repeats_on_cancel = real.is_some_and(|real| seen.topology.settings(real).repeats_on_cancel());
     let same_bindings = || applied.layout.rules(&applied.layout.queues[name].bindings) == layout.rules(&queue.bindings);
     record.drained = record.drained && queue.stage == Stage::Sqs && record.on_broker && same_bindings();
     match (was, queue.stage) {

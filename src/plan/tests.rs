@@ -160,6 +160,18 @@ fn the_delivery_limit_depends_on_the_version() {
 }
 
 #[test]
+fn only_early_quorum_queues_repeat_on_a_cancel() {
+    for (version, kind, repeats) in
+        [("3.8.19", "quorum", true), ("3.8.19", "classic", false), ("3.13.7", "quorum", false)]
+    {
+        let export =
+            json!({"rabbitmq_version": version, "queues": [{"name": "q", "arguments": {"x-queue-type": kind}}]});
+        let topology = serde_json::from_value::<Definitions>(export).unwrap().topology("/");
+        assert_eq!(topology.settings(&topology.queues["q"]).repeats_on_cancel(), repeats, "{kind} on {version}");
+    }
+}
+
+#[test]
 fn a_state_of_format_one_opens_whole() {
     let stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
     let applied: Applied = serde_json::from_value(stored.clone()).unwrap();

@@ -105,8 +105,8 @@ impl Sorter {
     /// Takes bytes, however they are cut. Each finished delivery goes to `deliver` with its
     /// channel, and the whole frames that are for lapin are returned.
     ///
-    /// A stray, which is a delivery to a consumer after its cancellation, is given as `None`. With one,
-    /// the quorum queues of RabbitMQ 3.8 send everything again that the consumer holds, unmarked.
+    /// A stray, which is a delivery to a consumer after its cancellation, is given as `None`,
+    /// since it may be a copy: see `repeats_on_cancel`.
     pub fn push(&mut self, bytes: &[u8], mut deliver: impl FnMut(u16, Option<Delivery>)) -> io::Result<Bytes> {
         let foreign = || io::Error::new(io::ErrorKind::InvalidData, "the other end does not speak AMQP 0-9-1");
         let mut others = BytesMut::new();

@@ -18,7 +18,7 @@ use crate::{mapping, plan::Names};
 pub use admin::{Admin, Counts, Lock};
 pub use buffered::{Buffered, Held};
 pub use connect::{Connector, Link, is_missing};
-pub use consume::Inlet;
+pub use consume::{Consumer, Inlet};
 pub use frames::Delivery;
 pub use management::Management;
 pub use publish::{PublishError, Publisher};

@@ -88,6 +88,12 @@ impl<'a> Settings<'a> {
         self.values("single-active-consumer").any(|value| *value == true || *value == "true")
     }
 
+    /// When a delivery crosses a consumer's cancellation, an early quorum queue also sends again all
+    /// that the consumer holds, with nothing to mark the copies.
+    pub fn repeats_on_cancel(&self) -> bool {
+        self.queue.kind() == "quorum" && self.topology.version.is_some_and(|version| version < (3, 10))
+    }
+
     /// The deliveries after which a quorum queue gives a message up.
     pub fn delivery_limit(&self) -> Option<i64> {
         let modern = self.topology.version.is_none_or(|(major, _)| major >= 4);

@@ -87,7 +87,8 @@ async fn it_follows_a_cutover_and_shows_names_as_text() {
     let changed =
         eventually("it shows the new stage", async || browser.texts(".stage").await == json!(["25%", "rabbitmq"]));
     tokio::join!(world.cutover("q 25%"), changed);
-    assert_eq!(browser.texts("td:first-child").await, json!(["q", markup]));
+    let names = "[...document.querySelectorAll('td:first-child')].map(cell => cell.firstChild.textContent)";
+    assert_eq!(browser.evaluate(names).await, json!(["q", markup]));
     assert_eq!(browser.texts("code").await[1], format!("hopgate cutover '{markup}' 5%"));
     assert_eq!(browser.texts("img").await, json!([]));
     let outside = format!(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -18,6 +19,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 HOME = Path(os.environ.get("HOPGATE_STACK_HOME") or CACHE / "hopgate").resolve()
 LOCALSTACK = HOME / "localstack"
 CONSTRAINTS = Path(__file__).resolve().with_name("constraints.txt")
+# How often an installer is started that crashes without a message.
+TRIES = 3
 PYTHON = ["python=3.13", "pip"]
 # By name: the packages from conda-forge, and those from PyPI.
 TOOLS = {
@@ -38,12 +41,14 @@ TOOLS = {
     "peer": ([], ["mq-bridge==1.2.0"]),
 }
 SOLVE_AND_INSTALL = """
-import asyncio, sys, rattler
+import asyncio, os, sys, rattler
 async def main(prefix, cache, *specs):
     gateway = rattler.Gateway(cache_dir=cache)
     here = rattler.VirtualPackage.detect()
     records = await rattler.solve(["conda-forge"], specs, gateway, virtual_packages=here)
     await rattler.install(records, prefix, cache_dir=cache, show_progress=False)
+    # The solver's threads can crash an interpreter that is shutting down, so it is not shut down.
+    os._exit(0)
 asyncio.run(main(*sys.argv[1:]))
 """
 
@@ -54,11 +59,19 @@ def once(folder: Path, recipe: list[str], build: Callable[[], None]) -> Path:
     digest = hashlib.sha256("\n".join(recipe).encode()).hexdigest()
     if not marker.exists() or marker.read_text() != digest:
         print(f"Installing {folder.name} in {folder.parent}", file=sys.stderr)
-        shutil.rmtree(folder, ignore_errors=True)
-        try:
-            build()
-        except subprocess.CalledProcessError:
-            sys.exit(f"error: {folder.name} could not be installed; the cause is above.")
+        for tries_left in reversed(range(TRIES)):
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                build()
+                break
+            except subprocess.CalledProcessError as error:
+                failed = f"error: {folder.name} could not be installed"
+                if error.returncode > 0:
+                    sys.exit(f"{failed}; the cause is above.")
+                crash = f"the installer was ended by {signal.Signals(-error.returncode).name}"
+                if not tries_left:
+                    sys.exit(f"{failed}: {crash}, {TRIES} times. Check the free memory and disk.")
+                print(f"Trying again, because {crash}", file=sys.stderr)
         marker.write_text(digest)
     return folder
 

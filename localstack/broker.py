@@ -108,6 +108,8 @@ class Broker:
             "auth_mechanisms.1": "PLAIN",
             "auth_mechanisms.2": "EXTERNAL",
         }
+        if interval := os.environ.get("RABBITMQ_STATISTICS_SECONDS"):
+            settings["collect_statistics_interval"] = int(interval) * 1000
         for section in ("ssl_options", "management.ssl"):
             for key, name in (
                 ("cacertfile", "ca.pem"),

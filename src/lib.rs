@@ -5,6 +5,7 @@
 // Decisions: no I/O, and time is an argument.
 pub mod assess;
 pub mod attribute;
+pub mod change;
 pub mod contract;
 pub mod envelope;
 pub mod export;
@@ -12,11 +13,15 @@ pub mod flow;
 pub mod mapping;
 pub mod message;
 pub mod plan;
+pub mod problem;
+pub mod request;
+pub mod route;
 pub mod routing;
 pub mod topology;
 
 // Thin adapters.
 pub mod aws;
+pub mod locked;
 pub mod rabbitmq;
 
 // The work.
@@ -26,6 +31,7 @@ pub mod migrate;
 // What people see.
 pub mod admin;
 pub mod cli;
+
 
 /// The text with escapes for whatever could break a line or steer a terminal.
 pub fn printable(text: &str) -> String {
@@ -43,6 +49,12 @@ pub fn printable(text: &str) -> String {
 /// The SHA-256 of the bytes, as 64 hex digits.
 pub fn hex_digest(bytes: impl AsRef<[u8]>) -> String {
     <sha2::Sha256 as sha2::Digest>::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// This machine's name, for telling replicas and commands apart.
+pub fn host_name() -> String {
+    let name = std::env::var("HOSTNAME").or_else(|_| std::fs::read_to_string("/proc/sys/kernel/hostname"));
+    name.map_or_else(|_| "hopgate".into(), |name| name.trim().into())
 }
 
 /// Seconds since 1970.

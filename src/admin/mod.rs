@@ -15,22 +15,19 @@ use axum::{
 use serde_json::json;
 use tokio::{net::TcpListener, sync::Mutex};
 
-use crate::{
-    bridge::{Gateway, one_line},
-    migrate::Migration,
-};
+use crate::{bridge::Replica, migrate::Migration, problem::one_line};
 
 /// However many boards are open, the broker and SQS are asked no more often than this.
 const STATUS_AGE: Duration = Duration::from_secs(1);
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
 
-struct Admin {
-    gateway: Arc<Gateway>,
+struct Site {
+    gateway: Arc<Replica>,
     migration: Migration,
     status: Mutex<Option<(Instant, StatusCode, String)>>,
 }
 
-pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>, migration: Migration) -> std::io::Result<()> {
+pub async fn serve(listener: TcpListener, gateway: Arc<Replica>, migration: Migration) -> std::io::Result<()> {
     let asset = |kind: &'static str, text: &'static str| get(move || async move { page(kind, text) });
     let routes = Router::new()
         .route("/", asset("text/html; charset=utf-8", include_str!("board.html")))
@@ -41,7 +38,7 @@ pub async fn serve(listener: TcpListener, gateway: Arc<Gateway>, migration: Migr
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics));
-    axum::serve(listener, routes.with_state(Arc::new(Admin { gateway, migration, status: Mutex::default() }))).await
+    axum::serve(listener, routes.with_state(Arc::new(Site { gateway, migration, status: Mutex::default() }))).await
 }
 
 fn page(kind: &'static str, body: impl IntoResponse) -> Response {
@@ -54,8 +51,8 @@ fn page(kind: &'static str, body: impl IntoResponse) -> Response {
     (headers, body).into_response()
 }
 
-async fn ready(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
-    let problems = admin.gateway.problems();
+async fn ready(State(site): State<Arc<Site>>) -> impl IntoResponse {
+    let problems = site.gateway.problems();
     let (code, text) = if problems.is_empty() {
         (StatusCode::OK, "ready".into())
     } else {
@@ -64,15 +61,15 @@ async fn ready(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
     (code, page("text/plain; charset=utf-8", text + "\n"))
 }
 
-async fn metrics(State(admin): State<Arc<Admin>>) -> Response {
-    page("application/openmetrics-text; version=1.0.0; charset=utf-8", admin.gateway.metrics_text())
+async fn metrics(State(site): State<Arc<Site>>) -> Response {
+    page("application/openmetrics-text; version=1.0.0; charset=utf-8", site.gateway.metrics_text())
 }
 
-async fn status(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
-    let mut cached = admin.status.lock().await;
+async fn status(State(site): State<Arc<Site>>) -> impl IntoResponse {
+    let mut cached = site.status.lock().await;
     let (at, code, body) = match cached.take().filter(|(at, ..)| at.elapsed() < STATUS_AGE) {
         Some(fresh) => fresh,
-        None => match admin.migration.status(false).await {
+        None => match site.migration.status(false).await {
             Ok(status) => (Instant::now(), StatusCode::OK, json!(status).to_string()),
             Err(error) => {
                 (Instant::now(), StatusCode::SERVICE_UNAVAILABLE, json!({"error": one_line(&error)}).to_string())

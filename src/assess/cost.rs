@@ -8,7 +8,7 @@ use super::{QueueAssessment, Verdict};
 use crate::{
     contract::{MAX_BATCH_ENTRIES, fifo_queue_quota, publish_quota},
     envelope::OrderBy,
-    mapping::{Kind, Layout, Paths},
+    mapping::{ExchangeKind, Layout, Paths},
     plan::Finding,
     topology::Topology,
 };
@@ -123,8 +123,11 @@ pub fn estimate(
             let (published, largest) = topics.entry(exchange).or_default();
             let part = rate / exchanges.len() as f64;
             // Queues of a fanout get the same messages. Others are assumed not to overlap, which errs high.
-            *published =
-                if layout.exchanges[*exchange].kind == Kind::Fanout { published.max(part) } else { *published + part };
+            *published = if layout.exchanges[*exchange].kind == ExchangeKind::Fanout {
+                published.max(part)
+            } else {
+                *published + part
+            };
             *largest = largest.max(bytes);
         }
     }

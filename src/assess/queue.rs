@@ -4,9 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::{Reason, Verdict, import::is_temporary};
 use crate::{
-    mapping::{Kind, Paths},
+    mapping::{ExchangeKind, Paths},
     message::Message,
     plan::{Finding, untakeable},
+    problem::Problem,
     routing::{Numbers, Router},
     topology::{QueueInfo, Topology},
 };
@@ -166,8 +167,8 @@ impl<'a> Judge<'a> {
                 "it can move by itself, but a responder on SQS must still publish replies to RabbitMQ until it does",
             );
         }
-        if let Some((why, remedy)) = untakeable(topology, queue) {
-            change(why, &format!("before hopgate takes from it, {remedy}"));
+        if let Some(Problem { cause, remedy }) = untakeable(topology, queue) {
+            change(cause, &format!("before hopgate takes from it, {remedy}"));
         }
         if topology
             .bindings_of(name)
@@ -185,7 +186,7 @@ impl<'a> Judge<'a> {
             .into_keys()
             .map(|exchange| (exchange, &paths.layout.exchanges[exchange]));
         for (exchange, spec) in exchanges {
-            if let Kind::Plugin(kind) = &spec.kind {
+            if let ExchangeKind::Plugin(kind) = &spec.kind {
                 change(
                     format!("{exchange:?} is a plugin exchange, {kind}"),
                     "it stays at 100%; producers then send to SQS, with DelaySeconds for a delay or a FIFO group for a hash",

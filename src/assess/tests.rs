@@ -6,7 +6,7 @@ use crate::{mapping::Mapping, topology::Definitions};
 /// Assesses an export, and checks that its mapping reads back as the same layout.
 fn assess_with(export: Json, traffic: &Traffic) -> Assessment {
     let topology = serde_json::from_value::<Definitions>(export).unwrap().topology("/");
-    let assessment = Assessment::new(&topology, None, "company-", traffic);
+    let assessment = Assessment::new(&topology, None, "company-", traffic).unwrap();
     let text = mapping_text(&assessment, None);
     let mapping = Mapping::parse("m", &text, &|name| (name == "RABBITMQ_URL").then(|| "amqp://localhost".into()));
     assert_eq!(mapping.unwrap_or_else(|error| panic!("{error}\n{text}")).layout, assessment.layout, "{text}");

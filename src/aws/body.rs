@@ -4,8 +4,7 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
 
-use super::Entry;
-use crate::envelope::Data;
+use crate::{envelope::Data, request::Entry};
 
 /// For each byte, what stands for it, and in the last place how many bytes that is.
 type Escapes = [[u8; 8]; 256];
@@ -123,43 +122,101 @@ pub fn send_message_batch(queue_url: &str, entries: &[&Entry]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashMap;
+    use std::{collections::BTreeMap, sync::mpsc};
+
+    use aws_sdk_sns::{config::Credentials, primitives::Blob, types as sns};
+    use aws_sdk_sqs::types as sqs;
+    use aws_smithy_runtime_api::client::orchestrator::HttpRequest;
+    use serde_json::Value as Json;
 
     use super::*;
     use crate::envelope::Envelope;
 
-    #[test]
-    fn any_text_reads_back_from_both_bodies() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..300 {
+    fn entries(rng: &mut fastrand::Rng) -> Vec<Entry> {
+        let entry = |rng: &mut fastrand::Rng| {
             let text: String =
                 (0..rng.usize(1..300)).map(|_| if rng.bool() { rng.char(..'\u{80}') } else { rng.char(..) }).collect();
+            let data = [Data::String, Data::Array, Data::Number, |text: String| Data::Binary(text.into())];
             let attributes =
-                vec![("s".into(), Data::String(text.clone())), ("b".into(), Data::Binary(text.clone().into()))];
-            let entry = Entry {
-                envelope: Envelope { body: text.clone().into(), attributes },
-                fifo: Some((text.clone(), "d".into())),
-            };
-            let expected = [text.clone(), text.clone(), text.clone(), BASE64.encode(&text)];
+                (0..rng.usize(1..=10)).map(|at| (format!("a.{at}").into(), data[rng.usize(..4)](text.clone())));
+            let envelope = Envelope { body: text.clone().into(), attributes: attributes.collect() };
+            Entry { envelope, fifo: rng.bool().then(|| (text.clone(), text)) }
+        };
+        (0..rng.usize(1..=10)).map(|_| entry(rng)).collect()
+    }
 
-            let body = publish_batch("arn", &[&entry; 10]);
-            let form: HashMap<_, _> = form_urlencoded::parse(&body).collect();
-            let fields = [
-                "Message",
-                "MessageGroupId",
-                "MessageAttributes.entry.1.Value.StringValue",
-                "MessageAttributes.entry.2.Value.BinaryValue",
-            ];
-            assert_eq!(fields.map(|field| &*form[&*format!("PublishBatchRequestEntries.member.10.{field}")]), expected);
-            assert_eq!(form.len(), 3 + 10 * 10);
+    /// The entries as the SDK's types, which the two services spell alike.
+    macro_rules! sdk_entries {
+        ($service:ident, $entry:ident, $body:ident, $entries:expr) => {
+            Some(Vec::from_iter($entries.iter().zip(NUMBERS).map(|(Entry { envelope, fifo }, id)| {
+                let attributes = envelope.attributes.iter().map(|(name, data)| {
+                    let value = $service::MessageAttributeValue::builder().data_type(data.type_name());
+                    let value = match data {
+                        Data::Binary(bytes) => value.binary_value(Blob::new(bytes.clone())),
+                        _ => value.string_value(str::from_utf8(data.bytes()).unwrap()),
+                    };
+                    (name.to_string(), value.build().unwrap())
+                });
+                let (group, deduplication) = fifo.clone().unzip();
+                let entry = $service::$entry::builder().id(id).$body(str::from_utf8(&envelope.body).unwrap());
+                let entry = entry.set_message_group_id(group).set_message_deduplication_id(deduplication);
+                entry.set_message_attributes(Some(attributes.collect())).build().unwrap()
+            })))
+        };
+    }
 
-            let json: serde_json::Value = serde_json::from_slice(&send_message_batch("url", &[&entry; 10])).unwrap();
-            let fields =
-                ["MessageBody", "MessageGroupId", "MessageAttributes/s/StringValue", "MessageAttributes/b/BinaryValue"];
-            assert_eq!(
-                fields.map(|field| json.pointer(&format!("/Entries/9/{field}")).unwrap().as_str().unwrap()),
-                expected
-            );
+    /// A form's fields, with each attribute's position replaced by its name, since the SDK's order is random.
+    fn fields(form: &[u8]) -> BTreeMap<String, String> {
+        let all: BTreeMap<_, _> = form_urlencoded::parse(form).into_owned().collect();
+        let renamed = all.iter().map(|(key, value)| match key.split_once(".entry.") {
+            None => (key.clone(), value.clone()),
+            Some((entry, rest)) => {
+                let (position, field) = rest.split_once('.').unwrap();
+                (format!("{entry}.{}.{field}", all[&format!("{entry}.entry.{position}.Name")]), value.clone())
+            }
+        });
+        renamed.collect()
+    }
+
+    #[tokio::test]
+    async fn both_bodies_say_what_the_sdks_own_serialisers_say() {
+        let config = aws_config::SdkConfig::builder()
+            .behavior_version(aws_config::BehaviorVersion::latest())
+            .region(aws_config::Region::new("eu-west-1"))
+            .endpoint_url("http://127.0.0.1:9")
+            .credentials_provider(aws_sdk_sns::config::SharedCredentialsProvider::new(Credentials::new(
+                "a", "b", None, None, "test",
+            )))
+            .build();
+        let (topics, queues) = (aws_sdk_sns::Client::new(&config), aws_sdk_sqs::Client::new(&config));
+        let (mut rng, (captured, bodies)) = (fastrand::Rng::with_seed(1), mpsc::channel());
+        // Takes the body, and stops the request before it is sent.
+        let capture = move |request: HttpRequest| {
+            captured.send(request.body().bytes().unwrap().to_vec()).unwrap();
+            Err::<HttpRequest, _>(std::fmt::Error)
+        };
+        for _ in 0..100 {
+            let entries = entries(&mut rng);
+            let ours: Vec<_> = entries.iter().collect();
+
+            let request = topics.publish_batch().topic_arn("a:b&c").set_publish_batch_request_entries(sdk_entries!(
+                sns,
+                PublishBatchRequestEntry,
+                message,
+                entries
+            ));
+            request.customize().map_request(capture.clone()).send().await.unwrap_err();
+            assert_eq!(fields(&publish_batch("a:b&c", &ours)), fields(&bodies.try_iter().last().unwrap()));
+
+            let request = queues.send_message_batch().queue_url("a/b").set_entries(sdk_entries!(
+                sqs,
+                SendMessageBatchRequestEntry,
+                message_body,
+                entries
+            ));
+            request.customize().map_request(capture.clone()).send().await.unwrap_err();
+            let json = |body: Vec<u8>| serde_json::from_slice::<Json>(&body).unwrap();
+            assert_eq!(json(send_message_batch("a/b", &ours)), json(bodies.try_iter().last().unwrap()));
         }
     }
 }

@@ -2,13 +2,19 @@
 
 use bytes::Bytes;
 
-use super::{Aws, Failure, retried};
-use crate::envelope::Claim;
+use super::client::{Aws, retried};
+use crate::{envelope::Claim, request::Failure};
 
 impl Aws {
     fn s3(&self) -> &aws_sdk_s3::Client {
         // Stand-ins have no DNS name for each bucket.
-        let config = || aws_sdk_s3::config::Builder::from(&self.config).force_path_style(!self.is_amazon).build();
+        let amazons = [".amazonaws.com", ".amazonaws.com.cn", ".amazonaws.eu", ".api.aws"];
+        let is_stand_in = |host: &url::Host| !amazons.iter().any(|domain| host.to_string().ends_with(domain));
+        let config = || {
+            aws_sdk_s3::config::Builder::from(&self.config)
+                .force_path_style(self.endpoint.as_ref().is_some_and(is_stand_in))
+                .build()
+        };
         self.s3.get_or_init(|| aws_sdk_s3::Client::from_conf(config()))
     }
 

@@ -5,8 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use aws_sdk_sqs::types::QueueAttributeName;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Aws, CONCURRENCY, Failure, retried};
-use crate::plan::{Account, Arn, Attributes, AwsChange, Found, FoundSubscription, Sought};
+use super::client::{Aws, CONCURRENCY, retried};
+use crate::{
+    plan::{Account, Arn, Attributes, AwsChange, Found, FoundSubscription, Sought},
+    request::Failure,
+};
 
 /// `None` where AWS says that there is no such thing.
 fn existing<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
@@ -30,46 +33,8 @@ where
 }
 
 impl Aws {
-    fn known_url(&self, name: &str) -> Option<String> {
-        self.queue_base.get().map(|base| format!("{base}/{name}"))
-    }
-
-    fn learn_url(&self, url: Option<String>) -> String {
-        let url = url.unwrap_or_default();
-        url.rsplit_once('/').map(|(base, _)| self.queue_base.set(base.into()));
-        url
-    }
-
-    /// For the send path, which has its own retries.
-    pub(super) async fn queue_url_once(&self, name: &str) -> Result<String, Failure> {
-        if let Some(url) = self.known_url(name) {
-            return Ok(url);
-        }
-        // A backlog starts hundreds of sends at once. They wait for one lookup, and ask only if it failed.
-        let first = self.url_lookup.try_lock();
-        if first.is_err() {
-            drop(self.url_lookup.lock().await);
-        }
-        if let Some(url) = self.known_url(name) {
-            return Ok(url);
-        }
-        let reply = self.sqs.get_queue_url().queue_name(name).send().await;
-        Ok(self.learn_url(reply.map_err(|error| Failure::of("sqs:GetQueueUrl", name, &error))?.queue_url))
-    }
-
-    pub(super) async fn queue_url(&self, name: &str) -> Result<String, Failure> {
-        if let Some(url) = self.known_url(name) {
-            return Ok(url);
-        }
-        Ok(self.learn_url(
-            retried("sqs:GetQueueUrl", name, None, || self.sqs.get_queue_url().queue_name(name).send())
-                .await?
-                .queue_url,
-        ))
-    }
-
-    pub(super) async fn queue_attributes(&self, name: &str) -> Result<Option<Attributes>, Failure> {
-        let Some(url) = existing(self.queue_url(name).await)? else {
+    pub(super) async fn queue_attributes(&self, account: &Account, name: &str) -> Result<Option<Attributes>, Failure> {
+        let Some(url) = existing(self.queue_url(account, name).await)? else {
             return Ok(None);
         };
         let call = || self.sqs.get_queue_attributes().queue_url(&url).attribute_names(QueueAttributeName::All).send();
@@ -101,14 +66,12 @@ impl Aws {
     /// Finds what exists of the sought resources. `step` is called once for each.
     pub async fn find(&self, account: &Account, sought: &Sought, step: &(dyn Fn() + Sync)) -> Result<Found, Failure> {
         let owned = |names: &BTreeSet<String>| names.iter().cloned().collect();
-        let (topics, queues) = tokio::try_join!(
+        let queue = async |name: String| Ok(self.queue_attributes(account, &name).await?.map(|found| (name, found)));
+        let (topics, mut queues) = tokio::try_join!(
             each(owned(&sought.topics), step, async |name: String| Ok(
                 existing(self.topic(account, &name).await)?.map(|found| (name, found))
             )),
-            each(owned(&sought.queues), step, async |name: String| Ok(self
-                .queue_attributes(&name)
-                .await?
-                .map(|found| (name, found)))),
+            each(owned(&sought.queues), step, &queue),
         )?;
         let subscription = async |ends: (String, String)| {
             let arn =
@@ -121,6 +84,9 @@ impl Aws {
             Ok(reply.map(|reply| (ends, FoundSubscription { arn, attributes: reply.attributes.unwrap_or_default() })))
         };
         let subscriptions = each(sought.subscriptions.iter().cloned().collect(), step, subscription).await?;
+        let dead_letter_queues: BTreeSet<_> =
+            subscriptions.values().filter_map(FoundSubscription::dead_letter_queue).collect();
+        queues.extend(each(dead_letter_queues.difference(&sought.queues).cloned().collect(), &|| (), &queue).await?);
         Ok(Found {
             topics: topics.into_iter().map(|(name, (attributes, _))| (name, attributes)).collect(),
             queues,
@@ -138,12 +104,11 @@ impl Aws {
         for rank in 0..=2 {
             let now: Vec<_> = changes.iter().filter(|change| change.rank() == rank).cloned().collect();
             // A new queue can be used after a second.
-            let settle =
-                self.is_amazon && now.iter().any(|change| matches!(change, AwsChange::Queue { exists: false, .. }));
+            let has_new_queue = now.iter().any(|change| matches!(change, AwsChange::Queue { exists: false, .. }));
             let made = stream::iter(now).map(async |change| self.change_one(account, &change).await);
             made.buffer_unordered(CONCURRENCY).inspect(|_| step()).try_collect::<()>().await?;
-            if settle {
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            if has_new_queue {
+                tokio::time::sleep(self.delays(account).settle.min(std::time::Duration::from_secs(1))).await;
             }
         }
         Ok(())
@@ -172,11 +137,13 @@ impl Aws {
             }
             AwsChange::Queue { name, exists: false, set } => {
                 let call = || sqs.create_queue().queue_name(name).set_attributes(for_sqs(set)).send();
-                self.learn_url(retried("sqs:CreateQueue", name, None, call).await?.queue_url);
+                retried("sqs:CreateQueue", name, None, call).await?;
             }
             AwsChange::Queue { name, set, .. } => {
-                let request =
-                    sqs.set_queue_attributes().queue_url(self.queue_url(name).await?).set_attributes(for_sqs(set));
+                let request = sqs
+                    .set_queue_attributes()
+                    .queue_url(self.queue_url(account, name).await?)
+                    .set_attributes(for_sqs(set));
                 retried("sqs:SetQueueAttributes", name, None, || request.clone().send()).await?;
             }
             AwsChange::Subscription { topic, queue, arn: None, set } => {
@@ -221,7 +188,7 @@ impl Aws {
                     retried("sns:DeleteTopic", name, Some(&self.other_sns), call).await.map(drop)
                 }
                 Arn::Queue(name) => {
-                    let url = self.queue_url(name).await?;
+                    let url = self.queue_url(account, name).await?;
                     retried("sqs:DeleteQueue", name, None, || self.sqs.delete_queue().queue_url(&url).send())
                         .await
                         .map(drop)

@@ -8,8 +8,12 @@ use aws_sdk_sqs::types::{
 };
 use serde::Serialize;
 
-use super::{Aws, Failure, retried};
-use crate::envelope::{Data, Envelope};
+use super::client::{ATTEMPTS, Aws, retried};
+use crate::{
+    envelope::{Data, Envelope},
+    plan::Account,
+    request::Failure,
+};
 
 pub struct Received {
     pub receipt: String,
@@ -36,8 +40,8 @@ fn data(value: MessageAttributeValue) -> Data {
 
 impl Aws {
     /// `None` if there is no such queue.
-    pub async fn depth(&self, queue: &str) -> Result<Option<Depth>, Failure> {
-        Ok(self.queue_attributes(queue).await?.map(|attributes| {
+    pub async fn depth(&self, account: &Account, queue: &str) -> Result<Option<Depth>, Failure> {
+        Ok(self.queue_attributes(account, queue).await?.map(|attributes| {
             let count = |end: &str| {
                 attributes
                     .get(&format!("ApproximateNumberOfMessages{end}"))
@@ -49,15 +53,22 @@ impl Aws {
     }
 
     /// Long-polls for up to ten messages, and hides them from other consumers for `hide`.
-    pub async fn receive(&self, queue: &str, wait: Duration, hide: Duration) -> Result<Vec<Received>, Failure> {
-        let request = self.sqs.receive_message().queue_url(self.queue_url(queue).await?).max_number_of_messages(10);
+    pub async fn receive(
+        &self,
+        account: &Account,
+        queue: &str,
+        wait: Duration,
+        hide: Duration,
+    ) -> Result<Vec<Received>, Failure> {
+        let request =
+            self.sqs.receive_message().queue_url(self.queue_url(account, queue).await?).max_number_of_messages(10);
         let request = request
             .message_attribute_names("All")
             .wait_time_seconds(wait.as_secs() as i32)
             .visibility_timeout(hide.as_secs() as i32);
         let timeouts = self.config.timeout_config().map_or_else(TimeoutConfig::builder, TimeoutConfig::to_builder);
         let patient = aws_sdk_sqs::Config::builder()
-            .timeout_config(timeouts.operation_attempt_timeout(wait + self.attempt_timeout).build());
+            .timeout_config(timeouts.operation_attempt_timeout(wait + self.settings.attempt_timeout).build());
         let reply = retried("sqs:ReceiveMessage", queue, None, || {
             request.clone().customize().config_override(patient.clone()).send()
         })
@@ -78,8 +89,8 @@ impl Aws {
     }
 
     /// Deletes up to ten received messages.
-    pub async fn remove(&self, queue: &str, receipts: &[&str]) -> Result<(), Failure> {
-        let (action, url) = ("sqs:DeleteMessage", self.queue_url(queue).await?);
+    pub async fn remove(&self, account: &Account, queue: &str, receipts: &[&str]) -> Result<(), Failure> {
+        let (action, url) = ("sqs:DeleteMessage", self.queue_url(account, queue).await?);
         let mut left: Vec<_> = (0..receipts.len()).map(|at| (at.to_string(), receipts[at])).collect();
         for attempt in 1.. {
             if left.is_empty() {
@@ -90,7 +101,7 @@ impl Aws {
             });
             let request = self.sqs.delete_message_batch().queue_url(&url).set_entries(Some(entries.collect()));
             let failed = retried(action, queue, None, || request.clone().send()).await?.failed;
-            if let Some(entry) = failed.first().filter(|_| attempt == super::ATTEMPTS) {
+            if let Some(entry) = failed.first().filter(|_| attempt == ATTEMPTS) {
                 return Err(Failure::new(
                     action,
                     queue,
@@ -105,7 +116,7 @@ impl Aws {
     }
 
     /// Hides up to ten received messages for `hide` from now. A failed entry only reappears sooner or later.
-    pub async fn hide(&self, queue: &str, receipts: &[&str], hide: Duration) -> Result<(), Failure> {
+    pub async fn hide(&self, account: &Account, queue: &str, receipts: &[&str], hide: Duration) -> Result<(), Failure> {
         let entries = receipts.iter().enumerate().flat_map(|(at, receipt)| {
             let entry = ChangeMessageVisibilityBatchRequestEntry::builder().id(at.to_string()).receipt_handle(*receipt);
             entry.visibility_timeout(hide.as_secs() as i32).build()
@@ -113,7 +124,7 @@ impl Aws {
         let request = self
             .sqs
             .change_message_visibility_batch()
-            .queue_url(self.queue_url(queue).await?)
+            .queue_url(self.queue_url(account, queue).await?)
             .set_entries(Some(entries.collect()));
         retried("sqs:ChangeMessageVisibility", queue, None, || request.clone().send()).await.map(drop)
     }

@@ -3,34 +3,11 @@
 use aws_smithy_runtime_api::client::orchestrator::HttpRequest;
 use bytes::Bytes;
 
-use super::{Aws, Failure, body};
+use super::{body, client::Aws};
 use crate::{
-    envelope::Envelope,
     plan::{Account, Arn},
+    request::{Entry, Failure, Sent, Target},
 };
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Target {
-    Topic(String),
-    Queue(String),
-}
-
-impl Target {
-    pub fn name(&self) -> &str {
-        let (Self::Topic(name) | Self::Queue(name)) = self;
-        name
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Entry {
-    pub envelope: Envelope,
-    /// The group id and the deduplication id.
-    pub fifo: Option<(String, String)>,
-}
-
-/// A failure of the whole request, or a result for each entry.
-pub type Sent = Result<Vec<Result<(), Failure>>, Failure>;
 
 /// Puts a body in place of the one that the SDK made, before it is signed.
 fn with_body(body: Vec<u8>) -> impl Fn(&mut HttpRequest) + Send + Sync {
@@ -42,6 +19,21 @@ fn with_body(body: Vec<u8>) -> impl Fn(&mut HttpRequest) + Send + Sync {
 }
 
 impl Aws {
+    /// Makes one attempt to look the target up.
+    pub async fn probe(&self, account: &Account, target: &Target) -> Result<(), Failure> {
+        match target {
+            Target::Topic(name) => {
+                let reply = self.sns.get_topic_attributes().topic_arn(account.arn(Arn::Topic(name))).send().await;
+                reply.map(drop).map_err(|error| Failure::of("sns:GetTopicAttributes", name, &error))
+            }
+            Target::Queue(name) => {
+                let reply =
+                    self.sqs.get_queue_attributes().queue_url(self.queue_url_once(account, name).await?).send().await;
+                reply.map(drop).map_err(|error| Failure::of("sqs:GetQueueAttributes", name, &error))
+            }
+        }
+    }
+
     /// Makes one attempt at up to ten entries.
     pub async fn send(&self, account: &Account, target: &Target, entries: &[&Entry]) -> Sent {
         match target {
@@ -65,7 +57,7 @@ impl Aws {
             Target::Queue(name) => {
                 let (action, body) = (
                     "sqs:SendMessage",
-                    with_body(body::send_message_batch(&self.queue_url_once(name).await?, entries)),
+                    with_body(body::send_message_batch(&self.queue_url_once(account, name).await?, entries)),
                 );
                 let reply = self.sqs.send_message_batch().customize().mutate_request(body).send().await;
                 let reply = reply.map_err(|error| Failure::of(action, name, &error))?;

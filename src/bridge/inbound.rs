@@ -1,54 +1,70 @@
 //! Early producers: from an exchange's `-inbound` queue in SQS into the exchange.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use tracing::warn;
 
-use super::{Activity, Gateway, Pump, one_line, source::Source};
-use crate::{contract::MAX_BATCH_ENTRIES, envelope::returned, rabbitmq::Publisher};
+use super::{
+    pump::Pump,
+    replica::{Replica, Running, locked},
+};
+use crate::{
+    contract::MAX_BATCH_ENTRIES,
+    envelope::returned,
+    problem::one_line,
+    rabbitmq::Publisher,
+    route::{Activity, Health},
+};
 
 /// Short enough to be waited out when the gateway stops, since an abandoned poll hides messages.
 const POLL: Duration = Duration::from_secs(5);
 /// One reader always polls, and the others join while it gets full batches.
 const READERS: usize = 16;
 
-pub async fn run(gateway: &Gateway, source: &Arc<Source>, exchange: &str) {
-    let publisher = Publisher::new(&gateway.broker.connector, "inbound");
-    let queue = source.route.target.name();
+pub async fn run(replica: &Replica, running: &Running, exchange: &str) {
+    let publisher = Publisher::new(&replica.broker.connector, "inbound");
+    let queue = running.route.target.name();
     // Not mandatory: what no binding matches is dropped, as it is for any producer.
     let pump = Pump {
-        aws: &gateway.aws,
+        aws: &replica.aws,
+        account: &running.account,
         publisher: &publisher,
         queue,
         exchange,
         prepare: returned::shelter_user_id,
         mandatory: false,
     };
+    let report = |problem: Option<String>| {
+        let activity = if problem.is_some() { Activity::Failing } else { Activity::Working };
+        let said = std::mem::replace(&mut *locked(&running.health), Health::new(activity, problem.clone())).problem;
+        problem.filter(|problem| said.as_ref() != Some(problem)).inspect(|problem| warn!("{problem}"));
+    };
     let busy = tokio::sync::Notify::new();
     let read = async |reader: usize| {
         let (mut failures, mut count) = (0, 0);
-        while !source.stop.is_cancelled() {
-            if reader > 0 && count == 0 && source.stop.run_until_cancelled(busy.notified()).await.is_none() {
+        while !running.stop.is_cancelled() {
+            if reader > 0 && count == 0 && running.stop.run_until_cancelled(busy.notified()).await.is_none() {
                 return;
             }
-            match pump.once(POLL).await {
+            let obstacle = running.conditions.borrow().obstacle.clone();
+            match if let Some(problem) = obstacle { Err(problem.into()) } else { pump.once(POLL).await } {
                 Ok(pumped) => {
                     (failures, count) = (0, pumped.received);
-                    source.metrics.forwarded.inc_by(pumped.moved as u64);
-                    source.metrics.unsendable.inc_by(pumped.stuck.len() as u64);
+                    running.counters.forwarded.inc_by(pumped.moved as u64);
+                    running.counters.unsendable.inc_by(pumped.stuck.len() as u64);
                     pumped
                         .stuck
                         .iter()
                         .for_each(|why| warn!("a message is left for the dead-letter queue: {}", one_line(why)));
-                    source.set(Activity::Working, None);
+                    report(None);
                 }
                 Err(error) => {
                     (failures, count) = (failures + 1, 0);
-                    source.set(Activity::Failing, Some(one_line(&error)));
-                    let pause =
-                        Duration::from_millis(500) + gateway.settings.retry.delay(failures, &mut fastrand::Rng::new());
-                    source.stop.run_until_cancelled(tokio::time::sleep(pause)).await;
+                    report(Some(one_line(&error)));
+                    let pause = Duration::from_millis(500)
+                        + replica.shared.settings.retry.delay(failures, &mut fastrand::Rng::new());
+                    running.stop.run_until_cancelled(tokio::time::sleep(pause)).await;
                 }
             }
             if count == MAX_BATCH_ENTRIES {
@@ -56,6 +72,6 @@ pub async fn run(gateway: &Gateway, source: &Arc<Source>, exchange: &str) {
             }
         }
     };
-    source.set(Activity::Working, None);
+    report(None);
     join_all((0..READERS).map(&read)).await;
 }

@@ -9,12 +9,14 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-use super::{Gateway, locked, route::Route};
-use crate::aws::Kind;
+use crate::{
+    request::FailureKind,
+    route::{Counters, Health, Route},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
 pub struct Labels {
-    /// `live`, `mirror`, `take` or `inbound`; for the broker's figures, also `parked`.
+    /// `live`, `mirror`, `take` or `inbound`; also `parked` for the broker's figures, and `gateway` for health.
     pub role: &'static str,
     /// The taken queue, or the tap's exchange.
     pub route: String,
@@ -33,53 +35,42 @@ struct ErrorLabels {
     kind: &'static str,
 }
 
-type Counters = Family<Labels, Counter>;
-type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
-type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+type CounterFamily = Family<Labels, Counter>;
+type GaugeFamily = Family<Labels, Gauge<f64, AtomicU64>>;
+type HistogramFamily = Family<Labels, Histogram, fn() -> Histogram>;
+
+/// The name and the help of each counter that a route has, in the order of `Metrics::of`.
+const COUNTERS: [(&str, &str); 9] = [
+    ("forwarded_messages", "Messages that the other side accepted"),
+    ("deduplicated_messages", "Messages that had been sent already"),
+    ("retried_messages", "Messages that were sent again after a failure"),
+    ("parked_messages", "Messages that went to the parking queue"),
+    ("unsendable_messages", "Mirror copies and inbound messages that could not be sent"),
+    ("drift_messages", "Messages that a binding brought to an old queue after its handover"),
+    ("unexplained_messages", "Taken messages that the queue's bindings do not explain"),
+    ("prioritised_messages", "Ordered messages with a priority, by which a tap reorders its backlog"),
+    ("reply_to_messages", "Messages whose sender expects a reply in RabbitMQ"),
+];
 
 pub struct Metrics {
     registry: Registry,
-    forwarded: Counters,
-    deduplicated: Counters,
-    retried: Counters,
-    parked: Counters,
-    unsendable: Counters,
-    drift: Counters,
-    unexplained: Counters,
-    reply_to: Counters,
+    counters: [CounterFamily; COUNTERS.len()],
     errors: Family<ErrorLabels, Counter>,
-    latency: Histograms,
-    batch_fill: Histograms,
-    breaker: Gauges,
-    healthy: Gauges,
-    pub(super) shed: Counters,
-    pub(super) ready: Gauges,
-    pub(super) unacked: Gauges,
-    pub(super) utilisation: Gauges,
-    pub(super) rebound: Gauges,
+    latency: HistogramFamily,
+    batch_fill: HistogramFamily,
+    breaker: GaugeFamily,
+    healthy: GaugeFamily,
+    pub shed: CounterFamily,
+    pub ready: GaugeFamily,
+    pub unacked: GaugeFamily,
+    pub utilisation: GaugeFamily,
+    pub rebound_bindings: GaugeFamily,
 }
 
-/// One route's handles, so that counting takes no lookup.
-pub struct RouteMetrics {
-    pub forwarded: Counter,
-    pub deduplicated: Counter,
-    pub retried: Counter,
-    pub parked: Counter,
-    pub unsendable: Counter,
-    pub drift: Counter,
-    pub unexplained: Counter,
-    pub reply_to: Counter,
-    /// Not exported: what each of the route's members was sent, for reports.
-    pub by_member: Vec<Counter>,
+/// One route's requests.
+pub struct Histograms {
     pub latency: Histogram,
     pub batch_fill: Histogram,
-    errors: [Counter; Kind::ALL.len()],
-}
-
-impl RouteMetrics {
-    pub fn errors(&self, kind: Kind) -> &Counter {
-        &self.errors[kind as usize]
-    }
 }
 
 fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
@@ -92,32 +83,10 @@ impl Default for Metrics {
         let mut registry = Registry::with_prefix("hopgate");
         let all = &mut registry;
         let seconds =
-            Histograms::new_with_constructor(|| Histogram::new([0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0]));
-        let entries = Histograms::new_with_constructor(|| Histogram::new([1.0, 5.0, 9.0]));
+            HistogramFamily::new_with_constructor(|| Histogram::new([0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0]));
+        let entries = HistogramFamily::new_with_constructor(|| Histogram::new([1.0, 5.0, 9.0]));
         Self {
-            forwarded: add(all, "forwarded_messages", "Messages that the other side accepted", Family::default()),
-            deduplicated: add(all, "deduplicated_messages", "Messages that had been sent already", Family::default()),
-            retried: add(all, "retried_messages", "Messages that were sent again after a failure", Family::default()),
-            parked: add(all, "parked_messages", "Messages that went to the parking queue", Family::default()),
-            unsendable: add(
-                all,
-                "unsendable_messages",
-                "Mirror copies and inbound messages that could not be sent",
-                Family::default(),
-            ),
-            drift: add(all, "drift_messages", "Messages in an old queue that the live tap had too", Family::default()),
-            unexplained: add(
-                all,
-                "unexplained_messages",
-                "Taken messages that the queue's bindings do not explain",
-                Family::default(),
-            ),
-            reply_to: add(
-                all,
-                "reply_to_messages",
-                "Messages whose sender expects a reply in RabbitMQ",
-                Family::default(),
-            ),
+            counters: COUNTERS.map(|(name, help)| add(all, name, help, Family::default())),
             shed: add(
                 all,
                 "shed_messages",
@@ -142,7 +111,7 @@ impl Default for Metrics {
                 "The share of the time when consumers had room",
                 Family::default(),
             ),
-            rebound: add(
+            rebound_bindings: add(
                 all,
                 "drift_bindings",
                 "Bindings that were declared again after the queue's handover",
@@ -154,40 +123,44 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub(super) fn route(&self, route: &Route) -> RouteMetrics {
+    pub fn of(&self, route: &Route) -> (Counters, Histograms) {
         let labels = &Labels::from(route.labels());
-        let errors = |kind: Kind| ErrorLabels { role: labels.role, route: labels.route.clone(), kind: kind.name() };
-        RouteMetrics {
-            forwarded: self.forwarded.get_or_create_owned(labels),
-            deduplicated: self.deduplicated.get_or_create_owned(labels),
-            retried: self.retried.get_or_create_owned(labels),
-            parked: self.parked.get_or_create_owned(labels),
-            unsendable: self.unsendable.get_or_create_owned(labels),
-            drift: self.drift.get_or_create_owned(labels),
-            unexplained: self.unexplained.get_or_create_owned(labels),
-            reply_to: self.reply_to.get_or_create_owned(labels),
-            by_member: route.members().iter().map(|_| Counter::default()).collect(),
-            latency: self.latency.get_or_create_owned(labels),
-            batch_fill: self.batch_fill.get_or_create_owned(labels),
-            errors: Kind::ALL.map(|kind| self.errors.get_or_create_owned(&errors(kind))),
-        }
+        let errors =
+            |kind: FailureKind| ErrorLabels { role: labels.role, route: labels.route.clone(), kind: kind.name() };
+        let [forwarded, deduplicated, retried, parked, unsendable, rebound, unexplained, prioritised, reply_to] =
+            self.counters.each_ref().map(|family| family.get_or_create_owned(labels));
+        let by_member = route.members().iter().map(|_| Counter::default()).collect();
+        let failures = FailureKind::ALL.map(|kind| self.errors.get_or_create_owned(&errors(kind)));
+        let [latency, batch_fill] = [&self.latency, &self.batch_fill].map(|family| family.get_or_create_owned(labels));
+        (
+            Counters {
+                forwarded,
+                deduplicated,
+                retried,
+                parked,
+                unsendable,
+                rebound,
+                unexplained,
+                prioritised,
+                reply_to,
+                by_member,
+                failures,
+            },
+            Histograms { latency, batch_fill },
+        )
     }
-}
 
-impl Gateway {
-    /// Everything, in the OpenMetrics text format.
-    pub fn metrics_text(&self) -> String {
-        let (metrics, sources) = (&self.metrics, locked(&self.sources));
-        metrics.breaker.clear();
-        metrics.healthy.clear();
-        // Newest last, so that a tap speaks for its exchange and not one that it replaced.
-        for source in sources.iter() {
-            let (labels, report) = (source.route.labels().into(), source.report());
-            metrics.breaker.get_or_create(&labels).set((report.breaker as u8).into());
-            metrics.healthy.get_or_create(&labels).set(u8::from(report.is_healthy()).into());
+    /// The routes come oldest first, so that a tap speaks for its exchange and not one that it replaced.
+    pub fn text<'a>(&self, routes: impl Iterator<Item = (&'a Route, Health)>, is_gateway_healthy: bool) -> String {
+        self.breaker.clear();
+        self.healthy.clear();
+        self.healthy.get_or_create(&("gateway", "").into()).set(u8::from(is_gateway_healthy).into());
+        for (route, health) in routes {
+            self.breaker.get_or_create(&route.labels().into()).set((health.breaker as u8).into());
+            self.healthy.get_or_create(&route.labels().into()).set(u8::from(health.is_good()).into());
         }
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &metrics.registry).expect("writing to a string");
+        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("writing to a string");
         text
     }
 }

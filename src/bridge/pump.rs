@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::{
     aws::{Aws, Received},
     message::Message,
+    plan::Account,
     rabbitmq::{PublishError, Publisher},
 };
 
@@ -13,6 +14,7 @@ const HIDE: Duration = Duration::from_secs(30);
 
 pub struct Pump<'a> {
     pub aws: &'a Aws,
+    pub account: &'a Account,
     pub publisher: &'a Publisher,
     pub queue: &'a str,
     pub exchange: &'a str,
@@ -33,13 +35,13 @@ impl Pump<'_> {
     /// Moves one batch. A message is deleted only after its publisher confirm.
     pub async fn once(&self, poll: Duration) -> anyhow::Result<Pumped> {
         self.publisher.ready().await?;
-        let received = self.aws.receive(self.queue, poll, HIDE).await?;
+        let received = self.aws.receive(self.account, self.queue, poll, HIDE).await?;
         let keep_hidden = async {
             let receipts: Vec<_> = received.iter().map(|one| one.receipt.as_str()).collect();
             loop {
                 tokio::time::sleep(HIDE / 3).await;
                 // At worst a message shows again early, and is repeated.
-                let _ = self.aws.hide(self.queue, &receipts, HIDE).await;
+                let _ = self.aws.hide(self.account, self.queue, &receipts, HIDE).await;
             }
         };
         tokio::select! { pumped = self.transfer(&received) => pumped, never = keep_hidden => never }
@@ -69,9 +71,9 @@ impl Pump<'_> {
                 }
             }
         }
-        self.aws.remove(self.queue, &confirmed).await?;
+        self.aws.remove(self.account, self.queue, &confirmed).await?;
         if let Some(error) = failure {
-            self.aws.hide(self.queue, &again, HIDE / 3).await?;
+            self.aws.hide(self.account, self.queue, &again, HIDE / 3).await?;
             return Err(error.into());
         }
         Ok(Pumped { moved: confirmed.len(), ..pumped })

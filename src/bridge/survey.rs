@@ -1,70 +1,61 @@
 //! The broker's own figures about the routes, as metrics.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
+use std::collections::HashMap;
+
+use super::metrics::{Labels, Metrics};
+use crate::{
+    mapping::Stage,
+    plan::{Applied, Names, Tap, rebound},
+    route::Route,
+    topology::{QueueInfo, Topology},
 };
 
-use super::{Gateway, locked, metrics::Labels, route::Role};
-use crate::{plan::rebound, topology::QueueInfo};
+/// By mirror tap, the shed copies that have been counted.
+#[derive(Default)]
+pub struct Survey(HashMap<String, u64>);
 
-const EVERY: Duration = Duration::from_secs(15);
-
-pub async fn run(gateway: Arc<Gateway>) {
-    let mut shed = HashMap::new();
-    loop {
-        // A failure leaves the last figures, and the follower logs the cause.
-        let surveyed = gateway.state().revision > 0 && survey(&gateway, &mut shed).await.is_ok();
-        tokio::time::sleep(if surveyed { EVERY } else { Duration::from_secs(1) }).await;
-    }
-}
-
-async fn survey(gateway: &Gateway, shed: &mut HashMap<String, u64>) -> anyhow::Result<()> {
-    let (metrics, management, state) = (&gateway.metrics, &gateway.broker.management, gateway.state());
-    let handed_over: Vec<_> = state.applied.queues.iter().filter(|(_, record)| record.drained).collect();
-    let queues: BTreeMap<String, QueueInfo> = if handed_over.is_empty() {
-        metrics.rebound.clear();
-        management.queues().await?.into_iter().map(|queue| (queue.name.clone(), queue)).collect()
-    } else {
-        let topology = management.topology().await?;
-        metrics.rebound.clear();
-        for (name, _) in handed_over {
-            metrics
-                .rebound
-                .get_or_create(&("take", name.as_str()).into())
-                .set(rebound(&state.applied, &topology, name).len() as f64);
+impl Survey {
+    pub fn record<'a>(
+        &mut self,
+        metrics: &Metrics,
+        names: &Names,
+        applied: &Applied,
+        topology: &Topology,
+        routes: impl Iterator<Item = &'a Route>,
+    ) {
+        [&metrics.ready, &metrics.unacked, &metrics.utilisation, &metrics.rebound_bindings]
+            .iter()
+            .for_each(|family| family.clear());
+        let depths = |info: &QueueInfo, labels: &Labels| {
+            info.messages_ready.map(|count| metrics.ready.get_or_create(labels).inc_by(count as f64));
+            info.messages_unacknowledged.map(|count| metrics.unacked.get_or_create(labels).inc_by(count as f64));
+            let ratio = info.consumer_utilisation.as_ref().and_then(|ratio| ratio.as_f64());
+            ratio.map(|ratio| metrics.utilisation.get_or_create(labels).set(ratio));
+        };
+        topology.queues.get(&names.parked()).inspect(|info| depths(info, &("parked", "").into()));
+        for (route, info) in routes.filter_map(|route| Some((route, topology.queues.get(&route.queue)?))) {
+            let labels = &route.labels().into();
+            depths(info, labels);
+            if applied.stage(&route.queue) == Stage::Sqs {
+                metrics
+                    .rebound_bindings
+                    .get_or_create(labels)
+                    .set(rebound(applied, topology, &route.queue).len() as f64);
+            }
+            route
+                .as_tap()
+                .and_then(|tap| self.newly_shed(tap, info))
+                .map(|count| metrics.shed.get_or_create(labels).inc_by(count));
         }
-        topology.queues
-    };
-    let sources = locked(&gateway.sources).clone();
-    let routes = sources.iter().map(|source| (source.route.queue.clone(), Labels::from(source.route.labels())));
-    let routes: BTreeMap<_, _> = routes.chain([(gateway.broker.names.parked(), ("parked", "").into())]).collect();
-    [&metrics.ready, &metrics.unacked, &metrics.utilisation].iter().for_each(|family| family.clear());
-    for (info, labels) in routes.iter().filter_map(|(queue, labels)| Some((queues.get(queue)?, labels))) {
-        info.messages_ready.map(|count| metrics.ready.get_or_create(labels).inc_by(count as f64));
-        info.messages_unacknowledged.map(|count| metrics.unacked.get_or_create(labels).inc_by(count as f64));
-        info.consumer_utilisation
-            .as_ref()
-            .and_then(|ratio| ratio.as_f64())
-            .map(|ratio| metrics.utilisation.get_or_create(labels).set(ratio));
     }
-    for source in sources {
-        let Role::Tap(tap) = &source.route.role else { continue };
-        let Some((bound, info)) = tap.bound.zip(queues.get(&tap.name)) else { continue };
-        let counter = metrics.shed.get_or_create_owned(&source.route.labels().into());
+
+    fn newly_shed(&mut self, tap: &Tap, info: &QueueInfo) -> Option<u64> {
+        let (bound, depth) = (tap.bound?, info.depth().unwrap_or_default());
         // The broker's counters are not read at one moment, so they are believed only of a full tap.
-        let depth = info.depth().unwrap_or_default();
-        if depth >= u64::from(bound.max_messages.get())
-            || info.message_bytes.unwrap_or_default() >= bound.max_bytes / 10 * 9
-        {
-            let (total, counted) = (
-                info.message_stats.publish.saturating_sub(info.message_stats.ack + depth),
-                shed.entry(tap.name.clone()).or_default(),
-            );
-            counter.inc_by(total.saturating_sub(*counted));
-            *counted = total.max(*counted);
-        }
+        let is_full = depth >= u64::from(bound.max_messages.get())
+            || info.message_bytes.unwrap_or_default() >= bound.max_bytes / 10 * 9;
+        let total = if is_full { info.message_stats.publish.saturating_sub(info.message_stats.ack + depth) } else { 0 };
+        let counted = self.0.entry(tap.name.clone()).or_default();
+        Some(total.saturating_sub(std::mem::replace(counted, total.max(*counted))))
     }
-    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The command line's grammar.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use fancy_regex::Regex;
@@ -29,6 +29,9 @@ pub struct Cli {
     /// Make changes without asking
     #[arg(short, long, global = true, alias = "auto-approve")]
     pub yes: bool,
+    /// How long to wait while another command is changing the virtual host
+    #[arg(long, global = true, value_name = "TIME", default_value = "20m", value_parser = duration)]
+    pub lock_timeout: Duration,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -94,7 +97,7 @@ pub enum Command {
         /// rabbitmq, mirror, 1% to 100%, or sqs
         #[arg(value_parser = stage)]
         stage: Stage,
-        /// Go on although the queue once got messages that its bindings do not explain
+        /// Go on although the queue once got messages that a tap cannot serve, such as by BCC
         #[arg(long)]
         forget_unexplained: bool,
     },
@@ -212,6 +215,10 @@ pub enum Parked {
 
 fn stage(text: &str) -> Result<Stage, String> {
     text.parse().map_err(|error: String| error.replace('\n', "; "))
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    crate::flow::duration::parse(text).map_err(|error| error.replace('\n', "; "))
 }
 
 fn pattern(text: &str) -> Result<Box<Regex>, String> {

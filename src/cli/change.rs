@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     mapping::{Side, Stage, suggest, with_stage},
-    migrate::{Migration, Prepared, Refused, Scope},
-    plan::Finding,
+    migrate::{Migration, Prepared, Scope},
+    plan::{Finding, Mark, Refused, Traffic},
     rabbitmq::Lock,
 };
 
@@ -23,16 +23,15 @@ pub async fn plan(context: &Context) -> anyhow::Result<Exit> {
 }
 
 /// A plan that has passed its gates, under the lock.
-struct Change {
+struct LockedPlan {
     migration: Migration,
     lock: Lock,
     prepared: Prepared,
 }
 
-impl Change {
-    async fn prepare(migration: Migration, scope: Scope<'_>) -> anyhow::Result<Self> {
-        let lock = migration.lock().await?;
-        migration.resume(&lock).await?;
+impl LockedPlan {
+    async fn prepare(context: &Context, migration: Migration, command: &str, scope: Scope<'_>) -> anyhow::Result<Self> {
+        let lock = migration.lock(&format!("`hopgate {command}`"), context.lock_timeout).await?;
         let prepared = migration.prepare(scope).await?;
         if !prepared.plan.refusals.is_empty() {
             return Err(Refused(prepared.plan.refusals).into());
@@ -61,7 +60,7 @@ impl Change {
 }
 
 pub async fn apply(context: &Context) -> anyhow::Result<Exit> {
-    let change = Change::prepare(context.migration().await?, Scope::Everything).await?;
+    let change = LockedPlan::prepare(context, context.migration().await?, "apply", Scope::Everything).await?;
     let waiting = change.apply(context, "").await?;
     let done = if change.prepared.plan.changes.is_empty() { "" } else { "Applied." };
     change.report(context, &waiting, done).await
@@ -81,7 +80,7 @@ fn require_queues(migration: &Migration, queues: &[String]) -> anyhow::Result<()
 /// Moves the queues, and writes their stage to the mapping.
 async fn apply_move(
     context: &Context,
-    change: &Change,
+    change: &LockedPlan,
     queues: &[String],
     stage: Stage,
     also: &str,
@@ -120,11 +119,12 @@ pub async fn cutover(
     if forget_unexplained {
         let store = migration.broker.store();
         let applied = store.load().await?.applied;
-        for queue in queues {
-            store.forget_unexplained(&applied, queue).await?;
-        }
+        let marks = queues.iter().flat_map(|queue| Traffic::ALL.map(|traffic| Mark::traffic(traffic, &applied, queue)));
+        store.unmark(&marks.collect::<Vec<_>>()).await?;
     }
-    let change = Change::prepare(migration, Scope::Move(queues, stage)).await?;
+    let change =
+        LockedPlan::prepare(context, migration, &format!("cutover {} {stage}", queues[0]), Scope::Move(queues, stage))
+            .await?;
     let waiting = apply_move(context, &change, queues, stage, "").await?;
     let (layout, side) =
         (&change.prepared.plan.next.layout, if stage == Stage::Mirror { Side::Mirror } else { Side::Live });
@@ -139,7 +139,9 @@ pub async fn cutover(
 pub async fn rollback(context: &Context, queue: String) -> anyhow::Result<Exit> {
     let (migration, queues) = (context.migration().await?, [queue.clone()]);
     require_queues(&migration, &queues)?;
-    let mut change = Change::prepare(migration, Scope::Move(&queues, Stage::RabbitMq)).await?;
+    let mut change =
+        LockedPlan::prepare(context, migration, &format!("rollback {queue}"), Scope::Move(&queues, Stage::RabbitMq))
+            .await?;
     change.prepared.plan.notes.retain(|note| note.about != queue);
     let waiting = change.migration.check_room(&change.prepared.plan.next, &queue).await?;
     let warning = format!(
@@ -181,7 +183,9 @@ pub async fn parked(context: &Context, what: Parked) -> anyhow::Result<Exit> {
     if total > 0 {
         out.confirm(&format!("{listing}Each will be sent to the queues that missed it."))?;
     }
-    let result = migration.replay(to.as_deref()).await?;
+    let lock = migration.lock("`hopgate parked replay`", context.lock_timeout).await?;
+    let result = migration.replay(to.as_deref(), &lock).await?;
+    lock.release().await;
     out.result(&result, || {
         format!(
             "{}Replayed {}; {} still parked.",
@@ -195,8 +199,7 @@ pub async fn parked(context: &Context, what: Parked) -> anyhow::Result<Exit> {
 
 pub async fn finish(context: &Context) -> anyhow::Result<Exit> {
     let (migration, out) = (context.migration().await?, &context.out);
-    let lock = migration.lock().await?;
-    migration.resume(&lock).await?;
+    let lock = migration.lock("`hopgate finish`", context.lock_timeout).await?;
     let left = migration.leftovers().await?;
     let kinds = [("SQS queue", &left.sqs_queues), ("queue", &left.broker_queues), ("exchange", &left.broker_exchanges)];
     let removals: String =

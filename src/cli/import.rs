@@ -50,7 +50,7 @@ async fn from_broker(context: &Context, vhost: Option<&str>) -> anyhow::Result<T
     let mut settings = match env("RABBITMQ_URL") {
         Some(_) => {
             Mapping::parse("$RABBITMQ_URL", LIVE, &env)
-                .map_err(|error| bad_input(format!("{}: {}", error.place, error.cause), &error.remedy))?
+                .map_err(|error| bad_input(format!("{}: {}", error.place, error.problem.cause), &error.problem.remedy))?
                 .rabbitmq
         }
         // A shell's `>` has emptied the file that is about to be written.
@@ -98,7 +98,8 @@ pub async fn import(context: &Context, args: Import) -> anyhow::Result<Exit> {
         .filter(|name| !name.is_empty())
         .map(|name| shorten(&name, 20) + "-");
     let prefix = args.prefix.clone().or(own_prefix).unwrap_or_default();
-    let assessment = Assessment::new(&topology, args.queues.as_deref(), &prefix, &traffic(&args, &topology)?);
+    let assessment = Assessment::new(&topology, args.queues.as_deref(), &prefix, &traffic(&args, &topology)?)
+        .map_err(super::BadInput)?;
     if args.queues.is_some() && assessment.queues.is_empty() {
         return Err(bad_input("no queue matches --queues", "write a regular expression, such as '^billing\\.'"));
     }
@@ -106,7 +107,7 @@ pub async fn import(context: &Context, args: Import) -> anyhow::Result<Exit> {
     // Catches a bad --prefix or --region. The queues need no second look.
     let settings = &text[..text.find("\nexchanges:").unwrap_or(text.len())];
     Mapping::parse("", settings, &|name| (name == "RABBITMQ_URL").then(|| "amqp://localhost".into()))
-        .map_err(|error| bad_input(format!("{}: {}", error.place, error.cause), &error.remedy))?;
+        .map_err(|error| bad_input(format!("{}: {}", error.place, error.problem.cause), &error.problem.remedy))?;
     out.raw(&text)?;
     match args.format {
         format if out.json || format == Format::Json => out.aside(&serde_json::to_string_pretty(&assessment)?),

@@ -12,10 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Exit, bad_input, render};
-use crate::{
-    mapping::MappingError,
-    migrate::{Progress, Refused},
-};
+use crate::{change::Progress, mapping::MappingError, plan::Refused};
 
 /// How a line that starts this way is coloured.
 const COLOURS: [(&str, u8); 8] = [
@@ -57,7 +54,7 @@ impl Bar {
 }
 
 impl Progress for Bar {
-    fn phase(&self, what: &str, steps: usize) {
+    fn begin(&self, what: &str, steps: usize) {
         if self.quiet {
             return;
         }

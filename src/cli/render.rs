@@ -126,7 +126,7 @@ pub fn status(status: &Status) -> String {
         .fold(text, |text, warning| text + "warning: " + &printable(&warning) + "\n")
 }
 
-pub fn verdict(verdict: &migrate::Verdict) -> String {
+pub fn verdict(verdict: &migrate::Outcome) -> String {
     let one = |Mismatch { queue, path, probe, expected, got }: &Mismatch| {
         let headers = if probe.headers.is_empty() {
             String::new()

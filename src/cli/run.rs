@@ -14,9 +14,10 @@ use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::Sub
 use super::{Context, Exit, args::Run, on_signal, render};
 use crate::{
     admin,
-    bridge::{Gateway, one_line},
-    migrate::{Migration, Progress, Refused, Scope},
-    plan::Finding,
+    bridge::{self, Logged, Replica},
+    migrate::{Migration, Scope},
+    plan::Refused,
+    problem::{Problem, one_line},
 };
 
 const APPLY_RETRY: Duration = Duration::from_secs(3);
@@ -32,53 +33,31 @@ fn start_logging(json: bool, level: tracing::Level) {
     tracing_subscriber::registry().with(layer).with(Targets::new().with_target("hopgate", level)).init();
 }
 
-struct Logged;
-
-impl Progress for Logged {
-    fn phase(&self, what: &str, _: usize) {
-        info!("{what}");
-    }
-
-    fn step(&self) {}
-}
-
 /// Creates what is missing, and returns the revision that has it.
-async fn add_missing(migration: &Migration) -> anyhow::Result<Option<u64>> {
+async fn add_missing(migration: &Migration) -> anyhow::Result<u64> {
     // Most starts have nothing to add, and need not get in the way of a cutover.
     let plan = migration.prepare(Scope::Additions).await?.plan;
     if plan.changes.is_empty() {
-        plan.refusals
-            .iter()
-            .chain(&plan.drift)
-            .for_each(|Finding { about, text, remedy }| warn!("{about}: {text}; {remedy}"));
-        return Ok(Some(0));
+        plan.refusals.iter().chain(&plan.drift).for_each(|finding| warn!("{finding}"));
+        return Ok(0);
     }
-    let Some(lock) = migration.broker.admin.lock(&migration.broker.names).await? else {
-        return Ok(None);
-    };
-    let applied = async {
-        migration.resume(&lock).await?;
-        migration.apply(&migration.prepare(Scope::Additions).await?, &lock).await
-    };
-    let result = applied.await;
+    let lock = migration.lock("`hopgate run --apply`", Duration::MAX).await?;
+    let result = async { migration.apply(&migration.prepare(Scope::Additions).await?, &lock).await }.await;
     lock.release().await;
-    Ok(Some(result?.0))
+    Ok(result?.0)
 }
 
 /// It runs beside the gateway, and what was applied earlier keeps flowing whatever happens here.
-async fn apply_until_done(migration: &Migration, gateway: &Gateway) -> anyhow::Result<()> {
+async fn apply_until_done(migration: &Migration, gateway: &Replica) -> anyhow::Result<()> {
     loop {
         match add_missing(migration).await {
-            Ok(Some(revision)) => break gateway.await_revision(revision),
-            Ok(None) => info!("waiting for another hopgate to finish its change"),
+            Ok(revision) => break gateway.await_revision(revision),
             Err(error) => match error.downcast_ref::<Refused>() {
                 Some(_) if migration.broker.store().load().await.is_ok_and(|state| state.revision == 0) => {
                     return Err(error);
                 }
                 Some(Refused(refusals)) => {
-                    refusals
-                        .iter()
-                        .for_each(|Finding { about, text, remedy }| error!("not applied: {about}: {text}; {remedy}"));
+                    refusals.iter().for_each(|refusal| error!("not applied: {refusal}"));
                     break gateway.await_revision(0);
                 }
                 None => warn!("cannot apply yet: {}", one_line(&error)),
@@ -93,9 +72,9 @@ pub async fn gateway(context: &Context, args: Run) -> anyhow::Result<Exit> {
     let stop = on_signal()?;
     let migration = Migration::new(context.mapping()?, Arc::new(Logged)).await?;
     let listener = TcpListener::bind(args.listen).await.map_err(|error| {
-        anyhow::anyhow!("cannot listen on {}: {error}\nhelp: choose another address with --listen", args.listen)
+        Problem::new(format!("cannot listen on {}: {error}", args.listen), "choose another address with --listen")
     })?;
-    let gateway = Gateway::new(&migration.mapping, migration.broker.clone(), migration.aws.clone())?;
+    let gateway = Replica::new(&migration.mapping, migration.broker.clone(), migration.aws.clone())?;
     start_logging(context.out.json, args.log_level);
     // Every request in flight takes a socket, and some shells allow only 256.
     if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
@@ -107,11 +86,12 @@ pub async fn gateway(context: &Context, args: Run) -> anyhow::Result<Exit> {
         "the board is at http://{}/",
         listener.local_addr()?
     );
+    migration.mapping.warnings().iter().for_each(|problem| warn!("{}", one_line(problem)));
     if args.apply {
         gateway.await_revision(u64::MAX);
     }
     tokio::select! {
-        ended = gateway.clone().run(stop) => ended?,
+        ended = bridge::run(gateway.clone(), stop) => ended?,
         Err(error) = apply_until_done(&migration, &gateway), if args.apply => return Err(error),
         served = admin::serve(listener, gateway.clone(), migration.clone()) => served.context("the HTTP server stopped")?,
     }

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use sha2::{Digest, Sha256};
 
-use super::Key;
+use super::key::Key;
 use crate::message::{Message, Property};
 
 /// A digest of a message's id and content. It is cryptographic, because a collision loses a message.
@@ -32,8 +32,15 @@ pub fn digest(parts: impl Hash, body: &[u8]) -> u128 {
 }
 
 impl Identity {
-    /// `None` for a message without an id, which is never merged with another. Without `content`,
-    /// the id alone counts, but still not across routing keys or rounds of a dead-letter loop.
+    /// Covers everything about the message. `None` if it has no id, since it is then never merged.
+    pub fn whole(message: &Message) -> Option<Self> {
+        let Message { exchange, routing_key, properties, headers, body } = message;
+        let has_id = !Key::Property(Property::MessageId).of(message).is_empty();
+        has_id.then(|| Self(digest((exchange, routing_key, properties, headers), body)))
+    }
+
+    /// By an idempotency key, and `None` for a message that lacks it. Without `content`, the key
+    /// alone counts, but still not across routing keys or rounds of a dead-letter loop.
     pub fn of(message: &Message, key: &Key, content: bool) -> Option<Self> {
         let id = Some(key.of(message)).filter(|id| !id.is_empty())?;
         let sent = (id, &message.exchange, &message.routing_key);

@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
@@ -14,8 +15,9 @@ use crate::{
 const NO_KEY: &str = "hopgate-no-key";
 const KEYS: &str = "routing_key, message_id, correlation_id, header:NAME or json:/path/to/field";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(extend("examples" = ["message_id", "correlation_id", "routing_key", "header:NAME", "json:/path"]))]
 pub enum Key {
     RoutingKey,
     Property(Property),
@@ -78,8 +80,9 @@ impl fmt::Display for Key {
 
 crate::as_text!(Key);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(extend("examples" = ["queue", "none", "routing_key", "message_id", "header:NAME", "json:/path"]))]
 pub enum OrderBy {
     /// A queue opts out of its exchange's order.
     None,

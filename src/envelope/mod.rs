@@ -1,194 +1,20 @@
 //! An AMQP message as the body and attributes of an SNS or SQS message, and back.
 
 mod claim;
+mod codec;
+mod data;
 mod identity;
 mod key;
 mod parked;
 mod rest;
 pub mod returned;
 
-use std::borrow::Cow;
-
-use anyhow::{Context, bail};
-use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
-use bytes::Bytes;
-
-use crate::{
-    attribute, contract,
-    message::{Field, Message, Property, Value, Width},
-};
-use rest::Rest;
-
 pub use claim::{Claim, Room, Upload};
+pub use codec::{Envelope, FREE_ATTRIBUTES};
+pub use data::Data;
 pub use identity::{Identity, digest};
 pub use key::{Key, OrderBy};
 pub use parked::Parked;
-
-/// The attributes left for properties and headers. The other four are always set aside, so that
-/// the choice depends on neither the body nor the routing key.
-pub const FREE_ATTRIBUTES: usize = contract::MAX_ATTRIBUTES - 4;
-/// SQS refuses an empty body, so this stands in for it.
-const EMPTY_BODY: &str = "-";
-/// Stands in for the `hopgate_amqp` that a native producer does not set.
-const NATIVE: &[u8] = br#"{"v":1,"delivery_mode":2}"#;
-
-enum Candidate<'a> {
-    Property(Property),
-    Header(&'a str),
-}
-
-/// After pinned headers, these get the free attributes first. Other headers follow by name.
-const PREFERRED: [Candidate<'static>; 8] = [
-    Candidate::Property(Property::MessageId),
-    Candidate::Property(Property::ContentType),
-    Candidate::Property(Property::ContentEncoding),
-    Candidate::Header("traceparent"),
-    Candidate::Property(Property::CorrelationId),
-    Candidate::Property(Property::Type),
-    Candidate::Property(Property::ReplyTo),
-    Candidate::Header("tracestate"),
-];
-/// These get what is left after the headers.
-const LAST: [Candidate<'static>; 2] = [Candidate::Property(Property::Timestamp), Candidate::Property(Property::AppId)];
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Data {
-    String(String),
-    /// A JSON array of strings.
-    Array(String),
-    Number(String),
-    Binary(Vec<u8>),
-}
-
-impl Data {
-    pub fn type_name(&self) -> &'static str {
-        match self {
-            Self::String(_) => "String",
-            Self::Array(_) => "String.Array",
-            Self::Number(_) => "Number",
-            Self::Binary(_) => "Binary",
-        }
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        match self {
-            Self::String(text) | Self::Array(text) | Self::Number(text) => text.as_bytes(),
-            Self::Binary(bytes) => bytes,
-        }
-    }
-}
-
-/// A message in the form that SNS and SQS carry.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Envelope {
-    /// Text that SQS allows.
-    pub body: Bytes,
-    pub attributes: Vec<(Cow<'static, str>, Data)>,
-}
-
-/// Labels need no escapes.
-fn array<'a>(labels: impl IntoIterator<Item = &'a str>) -> String {
-    let mut text = String::with_capacity(64);
-    text.push('[');
-    for label in labels {
-        text.extend([if text.len() > 1 { ",\"" } else { "\"" }, label, "\""]);
-    }
-    text + "]"
-}
-
-impl Envelope {
-    /// Wraps a message for the queues labelled `to`. Headers named in `pins` come first.
-    pub fn encode<'a>(message: &Message, to: impl IntoIterator<Item = &'a str>, pins: &[String]) -> Self {
-        Self::encode_within(message, to, pins, FREE_ATTRIBUTES)
-    }
-
-    fn encode_within<'a>(
-        message: &Message,
-        to: impl IntoIterator<Item = &'a str>,
-        pins: &[String],
-        free: usize,
-    ) -> Self {
-        let mut attributes = Vec::with_capacity(contract::MAX_ATTRIBUTES);
-        attributes.push((attribute::TO.into(), Data::Array(array(to))));
-        let (body, encoding) = match contract::body_text(&message.body) {
-            Some("") => (EMPTY_BODY.into(), Some("empty")),
-            Some(_) => (message.body.clone(), None),
-            None => (BASE64.encode(&message.body).into(), Some("base64")),
-        };
-        attributes.extend(encoding.map(|name| (attribute::ENCODING.into(), Data::String(name.into()))));
-        let key = contract::attribute_text(&message.routing_key);
-        attributes.extend(key.map(|key| (attribute::ROUTING_KEY.into(), Data::String(key.into()))));
-
-        let mut rest = Rest::of(message, key.is_none());
-        let names = message.headers.iter().filter_map(|(name, _)| str::from_utf8(name).ok());
-        let candidates = (pins.iter().map(|name| Candidate::Header(name)))
-            .chain(PREFERRED)
-            .chain(names.map(Candidate::Header))
-            .chain(LAST);
-        let chosen = candidates.filter_map(|candidate| match candidate {
-            Candidate::Property(property) => Some((property.name().into(), rest.take_property(property)?)),
-            Candidate::Header(name) => rest.take_header(name).map(|data| (name.to_owned().into(), data)),
-        });
-        attributes.extend(chosen.take(free));
-        attributes.push((attribute::AMQP.into(), Data::Binary(rest.to_json())));
-        Self { body, attributes }
-    }
-
-    /// The size that AWS counts against its limit.
-    pub fn size(&self) -> usize {
-        let attributes = self.attributes.iter();
-        self.body.len()
-            + attributes.map(|(name, data)| name.len() + data.type_name().len() + data.bytes().len()).sum::<usize>()
-    }
-
-    pub fn attribute(&self, name: &str) -> Option<&Data> {
-        self.attributes.iter().find(|(key, _)| key == name).map(|(_, data)| data)
-    }
-
-    /// Rebuilds the message that `encode` was given. A native producer's message becomes a
-    /// persistent one, with its attributes as the routing key, properties and headers.
-    pub fn decode(&self) -> anyhow::Result<Message> {
-        let rest = self.attribute(attribute::AMQP).map_or(NATIVE, Data::bytes);
-        let (mut message, types) = rest::from_json(rest)?;
-        message.body = match self.attribute(attribute::ENCODING).map(Data::bytes) {
-            None => self.body.clone(),
-            Some(b"empty") => Bytes::new(),
-            Some(b"base64") => BASE64.decode(&self.body).context("its body is not base64")?.into(),
-            Some(other) => bail!("its encoding {:?} is unknown", String::from_utf8_lossy(other)),
-        };
-        for (name, data) in &self.attributes {
-            let bytes = Bytes::copy_from_slice(data.bytes());
-            match (&**name, Property::named(name)) {
-                (
-                    attribute::TO
-                    | attribute::ENCODING
-                    | attribute::AMQP
-                    | attribute::CLAIM_SIZE
-                    | attribute::ROUTING_PATH,
-                    _,
-                ) => {}
-                (name, _) if name.starts_with(attribute::ROUTING_TAIL) || name.starts_with(attribute::TYPED) => {}
-                (attribute::ROUTING_KEY, _) => message.routing_key = bytes,
-                (_, Some(property)) if property.is_number() => {
-                    message.set(property, Field::Number(str::from_utf8(&bytes)?.parse()?));
-                }
-                (_, Some(property)) => message.set(property, Field::Text(bytes)),
-                (name, None) => {
-                    let value = match (types.get(name), data) {
-                        (Some(kind), _) => rest::typed(kind, &serde_json::from_slice(&bytes)?)?,
-                        (None, Data::Binary(_)) => Value::Bytes(bytes),
-                        (None, Data::Number(text)) => {
-                            text.parse().map_or(Value::Text(bytes), |whole| Value::Int(Width::I64, whole))
-                        }
-                        (None, _) => Value::Text(bytes),
-                    };
-                    message.add_header(name.to_owned().into(), value);
-                }
-            }
-        }
-        Ok(message)
-    }
-}
 
 #[cfg(test)]
 mod tests;

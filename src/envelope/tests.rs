@@ -1,7 +1,11 @@
+use bytes::Bytes;
 use fastrand::Rng;
 
 use super::*;
-use crate::message::{MAX_NESTING, Raw, Width};
+use crate::{
+    contract,
+    message::{Field, MAX_NESTING, Message, Property, Raw, Value, Width},
+};
 
 fn bytes(rng: &mut Rng) -> Bytes {
     let pieces: [&[u8]; 14] = [

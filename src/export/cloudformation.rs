@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value as Json, json};
 
-use super::fingerprint;
+use super::fingerprint::fingerprint;
 use crate::plan::{Arn, Resources};
+use crate::problem::Problem;
 
 const MAX_RESOURCES: usize = 500;
 
@@ -20,7 +21,7 @@ fn opaque(policy: &Json) -> Json {
 
 /// The topics and queues that `included` accepts, with those queues' subscriptions. A resource that
 /// is left out is named by its ARN, so that a large mapping can be several stacks.
-pub fn cloudformation(resources: &Resources, included: &dyn Fn(&str) -> bool) -> Result<Json, String> {
+pub fn cloudformation(resources: &Resources, included: &dyn Fn(&str) -> bool) -> Result<Json, Problem> {
     let arn = |resource: Arn| match resource {
         Arn::Topic(name) if included(name) => json!({"Ref": logical_id("Topic", name)}),
         Arn::Queue(name) if included(name) => json!({"Fn::GetAtt": [logical_id("Queue", name), "Arn"]}),
@@ -64,9 +65,10 @@ pub fn cloudformation(resources: &Resources, included: &dyn Fn(&str) -> bool) ->
         all.insert(id, json!({"Type": "AWS::SNS::Subscription", "DependsOn": policies, "Properties": properties}));
     }
     match all.len() {
-        0 => Err("there is nothing to export\nhelp: add an exchange or a queue, or widen --only".into()),
-        count if count > MAX_RESOURCES => Err(format!(
-            "this is {count} resources, and a stack holds {MAX_RESOURCES}\nhelp: export several stacks with --only PATTERN, the topics first, or use terraform"
+        0 => Err(Problem::new("there is nothing to export", "add an exchange or a queue, or widen --only")),
+        count if count > MAX_RESOURCES => Err(Problem::new(
+            format!("this is {count} resources, and a stack holds {MAX_RESOURCES}"),
+            "export several stacks with --only PATTERN, the topics first, or use terraform",
         )),
         _ => Ok(
             json!({"AWSTemplateFormatVersion": "2010-09-09", "Description": "Topics, queues and subscriptions for hopgate", "Resources": all}),

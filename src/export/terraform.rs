@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Value as Json, json};
 
-use super::fingerprint;
+use super::fingerprint::fingerprint;
 use crate::plan::{Arn, Resources};
 
 /// The only key of an object that stands for an expression. No attribute can have this name.

@@ -41,6 +41,15 @@ impl<T> Batcher<T> {
         self.waiting.drain(..self.fitting()).map(|(entry, ..)| entry).collect()
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = &T> {
+        self.waiting.iter().map(|(entry, ..)| entry)
+    }
+
+    /// Takes one entry out of turn, by its place among `entries`.
+    pub fn remove(&mut self, at: usize) -> Option<T> {
+        self.waiting.remove(at).map(|(entry, ..)| entry)
+    }
+
     fn fitting(&self) -> usize {
         let mut bytes = 0;
         let sizes = self.waiting.iter().take(MAX_BATCH_ENTRIES).enumerate();

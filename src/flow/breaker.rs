@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::duration;
@@ -16,7 +17,7 @@ const MIN_RUN: Duration = Duration::from_secs(1);
 /// A time window is kept in this many parts, so that its memory is constant.
 const TIME_BUCKETS: u32 = 10;
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Percent(pub u8);
 
@@ -38,7 +39,7 @@ impl TryFrom<String> for Percent {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub enum Window {
     Calls(u16),
@@ -56,17 +57,26 @@ impl TryFrom<String> for Window {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct BreakerSettings {
+    /// A time, or a count such as 100 calls.
     pub window: Window,
+    /// Calls in the window before its rates count.
     pub min_calls: NonZero<u32>,
+    /// Opens it.
     pub failure_rate: Percent,
+    /// What counts as slow.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub slow_call: Duration,
+    /// Opens it.
     pub slow_call_rate: Percent,
+    /// Open it, if they span a second.
     pub consecutive_failures: NonZero<u32>,
+    /// The wait before a probe.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub open_for: Duration,
     /// Successful probes, made one at a time, that close the breaker again.
     pub probes: NonZero<u32>,

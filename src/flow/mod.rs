@@ -1,4 +1,4 @@
-//! The pipeline's decisions about pace: batching, acks, retries and the circuit breaker.
+//! A route's decisions about pace: batching, acks, retries and the circuit breaker.
 
 mod batcher;
 mod breaker;
@@ -6,6 +6,7 @@ pub mod duration;
 mod lanes;
 mod ledger;
 mod limit;
+mod meter;
 mod retry;
 mod share;
 
@@ -14,5 +15,6 @@ pub use breaker::{Breaker, BreakerSettings, BreakerState, Permit};
 pub use lanes::Lanes;
 pub use ledger::{Ack, Ledger};
 pub use limit::Limit;
+pub use meter::{Held, Meter};
 pub use retry::{Budget, RetrySettings};
 pub use share::{Deliveries, Share};

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{breaker::Percent, duration};
@@ -13,12 +14,16 @@ use super::{breaker::Percent, duration};
 /// The most retries that can be saved up.
 const BURST: f64 = 200.0;
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct RetrySettings {
+    /// The first delay's upper bound.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub initial: Duration,
+    /// The longest delay.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub max: Duration,
     /// Retries earned, as a share of the messages that AWS accepts.
     pub budget: Percent,

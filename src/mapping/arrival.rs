@@ -12,7 +12,9 @@ use crate::{
 pub enum Arrival {
     /// Through `BCC`, or a binding that the mapping lacks. A tap would have missed it.
     Unexplained,
-    /// By the queue's name, or perhaps through an alternate exchange.
+    /// By its name, to a queue that has bindings too.
+    ByName,
+    /// By the name of a work queue, or perhaps through an alternate exchange.
     Possible,
     /// Through the bindings, so a tap with the same bindings got it too.
     Bound,
@@ -46,11 +48,6 @@ impl Arrivals {
         Self(edges)
     }
 
-    /// Whether the queue has no bindings.
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// A function that judges deliveries.
     pub fn judge(&self, numbers: Numbers) -> impl Fn(&Message) -> Arrival + Send + Sync + use<> {
         let mut edges: BTreeMap<Vec<u8>, Vec<_>> = BTreeMap::new();
@@ -61,7 +58,7 @@ impl Arrivals {
         }
         move |message| {
             if message.exchange.is_empty() {
-                return Arrival::Possible;
+                return if edges.is_empty() { Arrival::Possible } else { Arrival::ByName };
             }
             let (mut best, mut todo, mut seen) =
                 (Arrival::Unexplained, vec![(&message.exchange[..], Arrival::Bound)], Vec::new());

@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -19,32 +20,37 @@ pub struct Layout {
     pub queues: BTreeMap<String, Queue>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Exchange {
     #[serde(rename = "type")]
-    pub kind: Kind,
+    pub kind: ExchangeKind,
     /// Stands for the RabbitMQ name in AWS names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// Makes the topic and its queues FIFO, by this key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order_by: Option<OrderBy>,
+    /// Feed the -inbound topic into this exchange.
     #[serde(default)]
     pub inbound: bool,
+    /// Where its producers publish.
     #[serde(default)]
     pub producers: Producers,
     /// The exchanges that feed this one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bindings: Vec<Binding>,
+    /// Its alternate exchange.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alternate: Option<String>,
     /// The largest message that its topic takes.
     #[serde(default = "Exchange::default_size", with = "super::size")]
+    #[schemars(with = "String")]
     pub max_message_size: u64,
 }
 
 impl Exchange {
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: ExchangeKind) -> Self {
         Self {
             kind,
             name: None,
@@ -66,25 +72,34 @@ impl Exchange {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Queue {
+    /// How far it has moved: a share is 1% to 100%.
     pub stage: Stage,
     /// Stands for the RabbitMQ name in AWS names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// The bindings, as the broker has them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub bindings: Vec<Binding>,
+    /// Makes it FIFO, by this key; none opts out of its exchange's order.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub order_by: Option<OrderBy>,
+    /// Headers that always get an attribute of their own.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pin_headers: Vec<String>,
     /// Vouches that a queue with a TTL, a dead-letter exchange and no consumer is not a wait queue.
     pub consumed: bool,
+    /// Receives before a message goes to the dead-letter queue.
     pub max_receives: u32,
+    /// How long a received message is hidden.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub visibility_timeout: Duration,
+    /// How long SQS keeps a message.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub retention: Duration,
 }
 
@@ -109,15 +124,20 @@ impl Default for Queue {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Binding {
+    /// Its source.
     pub exchange: String,
+    /// The routing key or pattern. Quote one that starts with # or *.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    /// For a headers exchange.
     #[serde(rename = "match", skip_serializing_if = "Option::is_none")]
     pub mode: Option<Match>,
+    /// For a headers exchange. null matches any value.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<BTreeMap<String, serde_json::Value>>")]
     pub headers: Option<BTreeMap<String, Scalar>>,
 }
 
@@ -132,23 +152,24 @@ impl Binding {
     }
 
     /// What the binding means on an exchange of this type.
-    pub fn rule(&self, kind: &Kind) -> Rule {
+    pub fn rule(&self, kind: &ExchangeKind) -> Rule {
         let key = || self.key.clone().unwrap_or_default();
         match kind {
-            Kind::Fanout => Rule::Fanout,
-            Kind::Direct => Rule::Direct(key()),
-            Kind::Topic => Rule::Topic(key()),
-            Kind::Headers => {
+            ExchangeKind::Fanout => Rule::Fanout,
+            ExchangeKind::Direct => Rule::Direct(key()),
+            ExchangeKind::Topic => Rule::Topic(key()),
+            ExchangeKind::Headers => {
                 Rule::Headers(HeaderRule::new(self.mode.unwrap_or_default(), self.headers.clone().unwrap_or_default()))
             }
-            Kind::Plugin(_) => Rule::Plugin(key()),
+            ExchangeKind::Plugin(_) => Rule::Plugin(key()),
         }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
-pub enum Kind {
+#[schemars(extend("examples" = ["direct", "topic", "fanout", "headers"]))]
+pub enum ExchangeKind {
     Direct,
     Topic,
     Fanout,
@@ -156,7 +177,7 @@ pub enum Kind {
     Plugin(String),
 }
 
-impl FromStr for Kind {
+impl FromStr for ExchangeKind {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -173,7 +194,7 @@ impl FromStr for Kind {
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for ExchangeKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Direct => "direct",
@@ -185,10 +206,10 @@ impl fmt::Display for Kind {
     }
 }
 
-crate::as_text!(Kind);
+crate::as_text!(ExchangeKind);
 
 /// Where an exchange's producers publish.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Producers {
     #[default]
@@ -197,8 +218,9 @@ pub enum Producers {
 }
 
 /// How far a queue has moved. Later stages compare greater.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(extend("examples" = ["rabbitmq", "mirror", "5%", "25%", "100%", "sqs"]))]
 pub enum Stage {
     RabbitMq,
     Mirror,

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::Serialize;
 
-use super::{Kind, Layout, Queue, Side};
+use super::{Binding, ExchangeKind, Layout, Producers, Queue, Side, Stage};
 use crate::{
     message::Message,
+    problem::Problem,
     routing::{Filter, Numbers, Router, Rule, translate},
 };
 
@@ -16,6 +17,9 @@ const MAX_TOPIC_BYTES: usize = 7000;
 const ARN_OVERHEAD: usize = 55;
 /// Bounds the search through exchange-to-exchange bindings, whose paths can be exponentially many.
 const MAX_PATH_STEPS: usize = 2000;
+const MAX_PATH_LENGTH: usize = 32;
+/// Each pair of an exchange and one upstream of it has a filter worked out.
+const MAX_PAIRS: usize = 100_000;
 
 /// By the exchange that a message is published to: the filter for it, or why there is none.
 pub type Filters<'a> = BTreeMap<&'a str, Result<Filter, String>>;
@@ -54,6 +58,23 @@ fn add_path<'a>(filters: &mut Filters<'a>, source: &'a str, path: Result<Filter,
 
 impl<'a> Paths<'a> {
     pub fn new(layout: &'a Layout) -> Self {
+        let mut paths = Self::without_filters(layout);
+        paths.upstream = layout.exchanges.keys().map(|name| (name.as_str(), paths.ways_into(name))).collect();
+        paths
+    }
+
+    /// The exchange at which the layout turns out to be too tangled for `new`, if it is.
+    pub fn too_tangled(layout: &'a Layout) -> Option<(&'a str, Problem)> {
+        let (paths, mut pairs) = (Self::without_filters(layout), 0);
+        let name = layout.exchanges.keys().find(|name| {
+            pairs += paths.ancestors([name.as_str()]).len() - 1;
+            pairs > MAX_PAIRS
+        })?;
+        let cause = format!("in over {MAX_PAIRS} pairs of exchanges, one feeds the other directly or through more");
+        Some((name, Problem::new(cause, "map only some of the queues, with the exchanges that lead to them")))
+    }
+
+    fn without_filters(layout: &'a Layout) -> Self {
         let mut feeders: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (name, exchange) in &layout.exchanges {
             let bound = layout.rules(&exchange.bindings).into_iter().map(|(source, rules)| (source, Some(rules)));
@@ -62,9 +83,7 @@ impl<'a> Paths<'a> {
                 feeders.entry(alternate.as_str()).or_default().push((name.as_str(), None));
             }
         }
-        let mut paths = Self { layout, feeders, upstream: BTreeMap::new() };
-        paths.upstream = layout.exchanges.keys().map(|name| (name.as_str(), paths.ways_into(name))).collect();
-        paths
+        Self { layout, feeders, upstream: BTreeMap::new() }
     }
 
     /// The exchange and all that feed it, however indirectly.
@@ -85,6 +104,9 @@ impl<'a> Paths<'a> {
             let Some((path, filter)) = todo.pop() else {
                 return filters;
             };
+            if path.len() > MAX_PATH_LENGTH {
+                break;
+            }
             let at = path[path.len() - 1];
             for (source, rules) in self.feeders[at].iter().filter(|(source, _)| !path.contains(source)) {
                 let step = match rules {
@@ -96,7 +118,11 @@ impl<'a> Paths<'a> {
             add_path(&mut filters, at, filter);
         }
         let too_many = |source| {
-            if source == exchange { Ok(Filter::everything()) } else { Err("too many paths lead from it".into()) }
+            if source == exchange {
+                Ok(Filter::everything())
+            } else {
+                Err("the paths from it are too many or too long".into())
+            }
         };
         self.ancestors([exchange]).into_iter().map(|source| (source, too_many(source))).collect()
     }
@@ -123,7 +149,7 @@ impl<'a> Paths<'a> {
         let exchanges: BTreeSet<_> = queue.bindings.iter().map(|binding| binding.exchange.as_str()).collect();
         let mut reached = BTreeMap::new();
         for &exchange in &exchanges {
-            if let Kind::Plugin(kind) = &self.layout.exchanges[exchange].kind {
+            if let ExchangeKind::Plugin(kind) = &self.layout.exchanges[exchange].kind {
                 return Some(format!("only the broker can evaluate the {kind} exchange {exchange:?}"));
             }
             // An alternate exchange fires only when its own exchange gave the message to nobody.
@@ -156,6 +182,15 @@ impl<'a> Paths<'a> {
         self.native(queue).into_iter().map(|(source, filter)| (source, obstacle(filter))).collect()
     }
 
+    /// Whether the queue has moved so far that its producers may all send to AWS, after which the
+    /// RabbitMQ queue is deleted.
+    pub fn may_be_deleted(&self, name: &str) -> bool {
+        let queue = &self.layout.queues[name];
+        let is_native = |binding: &Binding| self.layout.exchanges[&binding.exchange].producers == Producers::Native;
+        queue.stage == Stage::Sqs
+            || queue.stage == Stage::FULL && (queue.bindings.iter().all(is_native) || self.take_only(queue).is_some())
+    }
+
     /// What keeps the queue from `sqs`, or native producers from reaching it.
     pub fn limits(&self, name: &str) -> Vec<String> {
         if let Some(why) = self.take_only(&self.layout.queues[name]) {
@@ -182,7 +217,7 @@ impl<'a> Paths<'a> {
                 continue;
             }
             let spec = &layout.exchanges[at];
-            if let Kind::Plugin(kind) = &spec.kind {
+            if let ExchangeKind::Plugin(kind) = &spec.kind {
                 return Err(format!(
                     "the message reaches the {kind} exchange {at:?}, which only the broker can evaluate"
                 ));

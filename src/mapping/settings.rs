@@ -4,36 +4,46 @@ use std::{fmt, num::NonZero, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use lapin::uri::{AMQPScheme, AMQPUri};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use url::Url;
 
 use super::size;
 use crate::{
+    contract::FILTER_DELAY,
     envelope::Key,
     flow::{BreakerSettings, RetrySettings, duration},
-    message::Property,
 };
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RabbitMq {
     /// The nodes of one cluster.
     #[serde(rename = "url", deserialize_with = "nodes")]
+    #[schemars(with = "Vec<String>")]
     pub nodes: Vec<AMQPUri>,
+    /// The management API. Default: port 15672 of each node.
     #[serde(rename = "management_url", default, deserialize_with = "management_urls")]
+    #[schemars(with = "Vec<String>")]
     management: Vec<Url>,
+    /// For connecting to a node.
     #[serde(default = "RabbitMq::default_timeout", with = "duration")]
+    #[schemars(with = "String")]
     pub timeout: Duration,
+    /// PEM files, for AMQP and the management API.
     #[serde(default)]
     pub tls: Tls,
 }
 
 /// PEM files, for AMQP and the management API alike.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
+    /// A private authority.
     pub ca_file: Option<PathBuf>,
+    /// The client certificate.
     pub cert_file: Option<PathBuf>,
+    /// Its key, in PKCS#8.
     pub key_file: Option<PathBuf>,
 }
 
@@ -104,22 +114,62 @@ fn management_urls<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Url
     urls.ok_or_else(|| D::Error::custom(format!("this is not an HTTP URL\nwrite http://host:15672, {ESCAPING}")))
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Aws {
+pub struct AwsSettings {
+    /// Default: AWS_REGION.
     pub region: Option<String>,
-    pub(super) prefix: String,
+    /// Starts every AWS name.
+    pub(crate) prefix: String,
     /// When false, other tools own the AWS side, and hopgate only checks it.
     pub provision: bool,
     /// Where bodies go that are too large for SNS or SQS.
     pub bucket: Option<String>,
+    /// For a connection.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub connect_timeout: Duration,
+    /// For one request.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub attempt_timeout: Duration,
+    /// Whether the endpoint is an emulator, which needs none of AWS's delays. By default, one on
+    /// loopback or with LocalStack's account is.
+    pub emulator: Option<bool>,
+    /// Replaces the delays that go with the endpoint.
+    pub delays: Option<Delays>,
 }
 
-impl Default for Aws {
+/// How long AWS takes to show the effect of a request.
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Delays {
+    /// Until a new or changed filter is in force.
+    #[serde(with = "duration")]
+    #[schemars(with = "String")]
+    pub filter: Duration,
+    /// Until SNS has normally delivered what it accepted.
+    #[serde(with = "duration")]
+    #[schemars(with = "String")]
+    pub delivery: Duration,
+    /// Until a queue's counts are right, and SNS has made its late deliveries too.
+    #[serde(with = "duration")]
+    #[schemars(with = "String")]
+    pub settle: Duration,
+}
+
+impl Delays {
+    pub const EMULATOR: Self =
+        Self { filter: Duration::ZERO, delivery: Duration::from_secs(1), settle: Duration::ZERO };
+}
+
+impl Default for Delays {
+    fn default() -> Self {
+        Self { filter: FILTER_DELAY, delivery: Duration::from_secs(3), settle: Duration::from_secs(60) }
+    }
+}
+
+impl Default for AwsSettings {
     fn default() -> Self {
         Self {
             region: None,
@@ -128,31 +178,42 @@ impl Default for Aws {
             bucket: None,
             connect_timeout: Duration::from_secs(3),
             attempt_timeout: Duration::from_secs(10),
+            emulator: None,
+            delays: None,
         }
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Gateway {
+pub struct GatewaySettings {
     /// Unacked deliveries for each tap or taken queue.
     pub prefetch: NonZero<u16>,
     /// Requests in flight for each tap or taken queue.
     pub max_in_flight: NonZero<u16>,
     /// The bytes of unacked deliveries at which reading from the broker pauses.
     #[serde(with = "size")]
+    #[schemars(with = "String")]
     pub max_buffered: u64,
+    /// How long a batch waits to fill.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub linger: Duration,
+    /// How long stopping may take.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub drain_timeout: Duration,
+    /// Backoff with full jitter.
     pub retry: RetrySettings,
+    /// The circuit breaker of each topic and queue.
     pub breaker: BreakerSettings,
+    /// The idempotency cache.
     pub dedup: Dedup,
+    /// What a mirror tap holds before it sheds its oldest copies.
     pub mirror: MirrorBound,
 }
 
-impl Default for Gateway {
+impl Default for GatewaySettings {
     fn default() -> Self {
         Self {
             prefetch: const { NonZero::new(4000).unwrap() },
@@ -168,18 +229,24 @@ impl Default for Gateway {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Dedup {
+    /// Whether to suppress repeats.
     pub enabled: bool,
-    pub key: Key,
-    /// Whether the headers and the body must be equal too.
+    /// An idempotency key. Naming one merges a producer's retries too.
+    pub key: Option<Key>,
+    /// With a key: whether the headers and the body must be equal too.
     pub content: bool,
+    /// How long a message is remembered.
     #[serde(with = "duration")]
+    #[schemars(with = "String")]
     pub window: Duration,
+    /// The most that a replica remembers.
     pub max_entries: u64,
     /// A Redis or Valkey server that the replicas share.
     #[serde(deserialize_with = "store_url")]
+    #[schemars(with = "String")]
     pub store: Option<StoreUrl>,
 }
 
@@ -187,7 +254,7 @@ impl Default for Dedup {
     fn default() -> Self {
         Self {
             enabled: true,
-            key: Key::Property(Property::MessageId),
+            key: None,
             content: true,
             window: Duration::from_secs(600),
             max_entries: 50_000,
@@ -218,11 +285,14 @@ fn store_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<StoreU
 }
 
 /// What a mirror tap holds before it sheds its oldest copies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct MirrorBound {
+    /// In messages.
     pub max_messages: NonZero<u32>,
+    /// In bytes.
     #[serde(with = "size")]
+    #[schemars(with = "String")]
     pub max_bytes: u64,
 }
 

@@ -43,7 +43,7 @@ fn header_values_keep_their_type() {
     let layout = layout(
         "exchanges: {x: {type: headers}}\nqueues: {q: {bindings: [{exchange: x, headers: {a: 1, b: '1', c: true, d: null, e: 1.5}}]}}",
     );
-    let rule = layout.queues["q"].bindings[0].rule(&Kind::Headers);
+    let rule = layout.queues["q"].bindings[0].rule(&ExchangeKind::Headers);
     assert_eq!(rule.to_string(), r#"all of the headers {"a":1,"b":"1","c":true,"d":null,"e":1.5}"#);
 }
 
@@ -129,6 +129,11 @@ fn oversized_input_is_refused() {
     assert!(error(&format!("queues: {}", "[".repeat(100_000))).contains("brackets are open"));
     let bomb: String = (1..30).map(|i| format!("a{i}: &a{i} [*a{0}, *a{0}, *a{0}]\n", i - 1)).collect();
     assert!(error(&format!("a0: &a0 [1]\n{bomb}")).contains("limit"));
+    let aliases = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a, ".repeat(5000));
+    assert!(error(&aliases).contains("over 64 MiB"));
+    let chain: String =
+        (1..3000).map(|at| format!("  x{at}: {{type: fanout, bindings: [{{exchange: x{}}}]}}\n", at - 1)).collect();
+    assert!(error(&format!("exchanges:\n  x0: {{type: fanout}}\n{chain}")).contains("pairs of exchanges"));
     assert!(parse("").unwrap_err().to_string().contains("\"rabbitmq\" is missing"));
 }
 
@@ -174,7 +179,7 @@ fn a_delivery_is_bound_only_if_the_bindings_prove_it() {
         ("down", "in", "a.b", Arrival::Bound),
         ("down", "in", "x.b", Arrival::Unexplained),
         ("down", "other", "a.b", Arrival::Unexplained),
-        ("down", "", "down", Arrival::Possible),
+        ("down", "", "down", Arrival::ByName),
         ("rest", "in", "x", Arrival::Possible),
     ] {
         let judge = Arrivals::new(&Paths::new(&layout), &layout.queues[queue]).judge(crate::routing::Numbers::Strict);
@@ -207,31 +212,14 @@ fn a_stage_is_edited_in_place() {
 }
 
 #[test]
-fn the_schema_and_the_manual_have_exactly_the_keys_that_are_read() {
-    let schema: serde_json::Value = serde_json::from_str(SCHEMA).unwrap();
-    let manual = include_str!("../../docs/mapping.md");
-    let nested = [
-        "rabbitmq",
-        "rabbitmq/tls",
-        "aws",
-        "gateway",
-        "gateway/retry",
-        "gateway/breaker",
-        "gateway/dedup",
-        "gateway/mirror",
-    ];
-    let nested = nested.map(|path| (format!("/properties/{}", path.replace('/', "/properties/")), path));
-    let listed = [("exchange", "exchanges/x"), ("queue", "queues/q"), ("binding", "queues/q/bindings")]
-        .map(|(name, path)| (format!("/definitions/{name}"), path));
-    for (pointer, path) in nested.into_iter().chain(listed) {
-        let text = path.rsplit('/').fold("{zzz: 1}".to_owned(), |inner, key| format!("{{{key}: {inner}}}"));
-        let remedy = parse(&text).unwrap_err().remedy;
-        let read: std::collections::BTreeSet<_> = remedy.strip_prefix("use one of ").unwrap().split(", ").collect();
-        assert!(schema.pointer(&pointer).unwrap()["properties"].as_object().unwrap().keys().eq(&read), "{path}");
-        assert!(
-            read.iter().all(|key| manual.contains(&format!("{key}`")) || manual.contains(&format!("`{key}."))),
-            "{path}"
-        );
+fn the_manual_has_every_key_of_the_schema() {
+    let (schema, manual) = (schema().to_value(), include_str!("../../docs/mapping.md"));
+    let sections =
+        schema["definitions"].as_object().unwrap().values().filter_map(|section| section["properties"].as_object());
+    let keys: Vec<_> = sections.flat_map(|section| section.keys()).collect();
+    assert!(keys.len() > 60, "{keys:?}");
+    for key in keys {
+        assert!(manual.contains(&format!("{key}`")) || manual.contains(&format!("`{key}.")), "{key}");
     }
 }
 
@@ -253,7 +241,7 @@ fn a_damaged_file_is_an_error_with_a_remedy_and_never_a_panic() {
         }
         let edited = with_stage(&text, &["archive".into()], Stage::FULL, &|_| None);
         assert!(edited.is_none_or(|edited| parse(&edited).unwrap().layout.queues["archive"].stage == Stage::FULL));
-        parse(&text).is_err_and(|error| !error.cause.is_empty() && !error.remedy.is_empty())
+        parse(&text).is_err_and(|error| !error.problem.cause.is_empty() && !error.problem.remedy.is_empty())
     });
     assert!((500..1500).contains(&refused.count()));
 }

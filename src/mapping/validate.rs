@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Binding, Fault, Kind, Layout, Mapping, Paths, Producers, Queue, Stage, suggest};
+use super::{Binding, ExchangeKind, Fault, Layout, Mapping, Paths, Producers, Queue, Stage, suggest};
 use crate::{
     attribute,
     contract::{SNS_MAX_BYTES, SQS_MAX_BYTES, is_name_char},
@@ -48,6 +48,9 @@ pub(super) fn layout(layout: &Layout) -> Checked {
         named(["queues", name], spec.name.as_deref())?;
         bindings(layout, ["queues", name], &spec.bindings)?;
         queue(name, spec)?;
+    }
+    if let Some((name, problem)) = Paths::too_tangled(layout) {
+        fail(&["exchanges", name], problem.cause, problem.remedy)?;
     }
     pins(layout)?;
     collisions(layout)?;
@@ -202,13 +205,13 @@ fn bindings(layout: &Layout, owner: [&str; 2], bindings: &[Binding]) -> Checked 
             fail(&at(""), cause, "write the binding as the broker has it")?;
         }
         match (kind, &binding.key, &binding.headers) {
-            (Kind::Headers, _, None) => {
+            (ExchangeKind::Headers, _, None) => {
                 fail(&at("key"), about() + ", and this binding has no headers", "add headers: {name: value}")?
             }
-            (Kind::Headers, _, Some(headers)) if headers.contains_key("x-match") => {
+            (ExchangeKind::Headers, _, Some(headers)) if headers.contains_key("x-match") => {
                 fail(&at("headers"), "x-match is not a header", "write it beside headers:, as in match: any")?;
             }
-            (Kind::Headers, ..) => {}
+            (ExchangeKind::Headers, ..) => {}
             _ if binding.headers.is_some() || binding.mode.is_some() => {
                 fail(
                     &at("headers"),
@@ -216,7 +219,7 @@ fn bindings(layout: &Layout, owner: [&str; 2], bindings: &[Binding]) -> Checked 
                     "remove match: and headers:, or correct the exchange's type",
                 )?;
             }
-            (Kind::Direct | Kind::Topic, None, _) => fail(
+            (ExchangeKind::Direct | ExchangeKind::Topic, None, _) => fail(
                 &at("key"),
                 about() + ", and this binding has no key",
                 r#"add key:, or key: "" for the empty key"#,

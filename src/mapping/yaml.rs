@@ -3,6 +3,9 @@
 //! serde_yaml gives a scalar's type or its text, but not both, and a position only with an error.
 //! So one walk finds the shape, a second fetches the text of what was not a string, and a third,
 //! made only to report a fault, stops at the node in question.
+//!
+//! A parser with spans would need one walk, but the safe ones either refuse indentation that this one
+//! accepts, and that stored mappings may have, or panic on some input.
 
 use std::{cell::Cell, collections::HashSet, fmt};
 
@@ -10,9 +13,12 @@ use serde::de::{self, DeserializeSeed, Deserializer, Visitor};
 use serde_json::Value as Json;
 
 use super::{Fault, MappingError, vars};
+use crate::problem::Problem;
 
-/// Bounds what aliases can expand to.
+/// These bound what aliases can expand to.
 const MAX_NODES: usize = 4_000_000;
+const MAX_TEXT_BYTES: usize = 64 * 1024 * 1024;
+const EXPANDED: &str = "with its aliases expanded";
 /// Generous, because the count includes stray brackets in text and comments.
 const MAX_OPEN_BRACKETS: usize = 2000;
 
@@ -67,8 +73,10 @@ fn refuse_deep_nesting(text: &str) -> Result<(), Box<MappingError>> {
     too_deep.map_or(Ok(()), |at| {
         Err(Box::new(MappingError {
             position: Some((text[..=at].lines().count(), 1)),
-            cause: format!("more than {MAX_OPEN_BRACKETS} brackets are open"),
-            remedy: "close them; a mapping nests six levels deep".into(),
+            problem: Problem::new(
+                format!("more than {MAX_OPEN_BRACKETS} brackets are open"),
+                "close them; a mapping nests six levels deep",
+            ),
             ..MappingError::default()
         }))
     })
@@ -89,6 +97,12 @@ fn syntax_error(text: &str, error: &serde_yaml::Error) -> Box<MappingError> {
             "a no-break space follows a colon, as after pasting from a web page",
             "type an ordinary space there",
         )
+    } else if let Some(at) = message.find(EXPANDED) {
+        (
+            position,
+            message[at..].split(" at line ").next().unwrap_or_default(),
+            "use fewer aliases, or alias smaller values",
+        )
     } else if message.contains("an alias") || message.contains("unknown anchor") {
         (
             position,
@@ -103,16 +117,18 @@ fn syntax_error(text: &str, error: &serde_yaml::Error) -> Box<MappingError> {
             "indent with spaces, keep to one document, and quote any value that has : { } [ ] , # ! % or *",
         )
     };
-    Box::new(MappingError { position, cause: cause.into(), remedy: remedy.into(), ..MappingError::default() })
+    Box::new(MappingError { position, problem: Problem::new(cause, remedy), ..MappingError::default() })
 }
 
 fn walk(text: &str, shape: Option<&Node>, stop_at: Option<usize>) -> Result<Node, serde_yaml::Error> {
-    Walk { next_id: &Cell::new(0), shape, stop_at }.deserialize(serde_yaml::Deserializer::from_str(text))
+    Walk { next_id: &Cell::new(0), text_bytes: &Cell::new(0), shape, stop_at }
+        .deserialize(serde_yaml::Deserializer::from_str(text))
 }
 
 #[derive(Clone, Copy)]
 struct Walk<'a> {
     next_id: &'a Cell<usize>,
+    text_bytes: &'a Cell<usize>,
     shape: Option<&'a Node>,
     stop_at: Option<usize>,
 }
@@ -123,7 +139,7 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Node, D::Error> {
         let id = self.next_id.replace(self.next_id.get() + 1);
         if id > MAX_NODES {
-            return Err(de::Error::custom(format!("with its aliases expanded, it has over {MAX_NODES} values")));
+            return Err(de::Error::custom(format!("{EXPANDED}, it has over {MAX_NODES} values")));
         }
         let content = match self.shape.map(|shape| &shape.content) {
             _ if self.stop_at == Some(id) => deserializer.deserialize_any(Refuse)?,
@@ -132,7 +148,11 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
             }
             _ => deserializer.deserialize_any(self)?,
         };
-        Ok(Node { id, content })
+        let node = Node { id, content };
+        if self.text_bytes.replace(self.text_bytes.get() + node.text().len()) > MAX_TEXT_BYTES {
+            return Err(de::Error::custom(format!("{EXPANDED}, it has over {} MiB of text", MAX_TEXT_BYTES >> 20)));
+        }
+        Ok(node)
     }
 }
 

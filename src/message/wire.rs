@@ -15,6 +15,16 @@ pub struct Raw {
     pub body: Bytes,
 }
 
+/// A message as one channel got it.
+#[derive(Debug, PartialEq)]
+pub struct Delivery {
+    pub tag: u64,
+    /// The number of the channel's consumer that it went to, or zero if it was fetched.
+    pub consumer: u32,
+    pub redelivered: bool,
+    pub raw: Raw,
+}
+
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Malformed {
     #[error("its properties end too early")]

@@ -2,14 +2,12 @@
 
 use serde::Serialize;
 
-use super::{
-    Migration, Refused,
-    apply::{PAUSE, for_each},
-};
+use super::migration::Migration;
 use crate::{
     bridge,
+    change::{PAUSE, for_each},
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Applied, Arn, Bind, Finding},
+    plan::{Applied, Arn, Finding, Op, Refused},
     topology::{Topology, is_ours, shell_quote},
 };
 
@@ -64,7 +62,7 @@ fn dependants(applied: &Applied, topology: &Topology) -> Vec<Finding> {
 
 impl Migration {
     pub async fn leftovers(&self) -> anyhow::Result<Leftovers> {
-        let ((topology, state), reports) = tokio::try_join!(self.survey(), bridge::listen(&self.broker))?;
+        let ((topology, state), reports) = tokio::try_join!(self.broker.survey(), bridge::listen(&self.broker))?;
         let (applied, names) = (state.applied, &self.broker.names);
         let mut left = Leftovers { needed: dependants(&applied, &topology), ..Leftovers::default() };
 
@@ -81,8 +79,8 @@ impl Migration {
             .map(|name| applied.layout.queue_names(name, Side::Mirror));
         let look = async |pair: [String; 2]| {
             anyhow::Ok([
-                (self.aws.depth(&pair[0]).await?, pair[0].clone()),
-                (self.aws.depth(&pair[1]).await?, pair[1].clone()),
+                (self.aws.depth(&applied.account, &pair[0]).await?, pair[0].clone()),
+                (self.aws.depth(&applied.account, &pair[1]).await?, pair[1].clone()),
             ])
         };
         for pair in for_each(pairs, &look).await? {
@@ -113,10 +111,11 @@ impl Migration {
         }
         if left.needed.is_empty() {
             left.broker_queues = ours;
-            let handed_over = applied
-                .queues
-                .iter()
-                .filter(|(name, record)| !record.unbound.is_empty() && topology.queues.contains_key(*name));
+            let handed_over = applied.queues.iter().filter(|(name, record)| {
+                applied.stage(name) == Stage::Sqs
+                    && !record.original_bindings.is_empty()
+                    && topology.queues.contains_key(*name)
+            });
             left.rebound = handed_over.map(|(name, _)| name.clone()).collect();
             // The state goes last, so that an interrupted run can be repeated.
             left.broker_exchanges = topology.exchanges.into_keys().filter(|name| is_ours(name)).collect();
@@ -132,33 +131,29 @@ impl Migration {
             return Ok(());
         }
         // A producer that was overlooked then fills the old queue, and does not publish into nothing.
-        for (name, record) in applied.queues.iter().filter(|(name, _)| left.rebound.contains(name)) {
-            for binding in &record.unbound {
-                let Some(Ok(rule)) =
-                    applied.layout.exchanges.get(&binding.source).map(|exchange| binding.rule(&exchange.kind))
-                else {
-                    continue;
-                };
-                admin.bind(&binding.source, name, false, &[Bind::restoring(binding, &rule)]).await?;
+        let (layout, mut bind, mut unbind) = (&applied.layout, Vec::new(), Vec::new());
+        for name in &left.rebound {
+            for (exchange, rules) in layout.rules(&layout.queues[name].bindings) {
+                let (source, end) =
+                    (exchange.to_owned(), applied.record(name).restoring(name, exchange, layout, &rules));
+                bind.push(Op::BindQueue { source: source.clone(), end: end.clone() });
+                unbind.push(Op::UnbindQueue { source, kind: layout.exchanges[exchange].kind.clone(), end });
             }
         }
-        for tap in &applied.taps {
-            admin.unbind(self.broker.management.bindings_between(&tap.exchange, &tap.name, false).await?).await?;
-        }
+        for_each(&bind, |op| admin.perform(op)).await?;
         tokio::time::sleep(PAUSE).await;
+        // The taps stay bound until they are deleted, so a refusal leaves no gap in what reaches them.
         for name in &left.broker_queues {
             if !self.broker.is_drained(name).await? {
-                for_each(applied.taps.iter().filter(|tap| !tap.retired), |tap| self.restore_tap(tap)).await?;
-                return Err(Refused::error(
-                    name,
-                    "it has just got a message or a consumer",
-                    "find the producer that still uses RabbitMQ, and start a gateway",
-                ));
+                for_each(&unbind, |op| admin.perform(op)).await?;
+                let remedy = "find the producer that still uses RabbitMQ, and start a gateway";
+                return Err(Refused::error(name, "it has just got a message or a consumer", remedy));
             }
         }
-        for_each(&left.broker_queues, |name| admin.delete_queue(name, false)).await?;
+        let queues: Vec<_> = left.broker_queues.iter().cloned().map(Op::DeleteQueue).collect();
+        for_each(&queues, |op| admin.perform(op)).await?;
         for name in &left.broker_exchanges {
-            admin.delete_exchange(name).await?;
+            admin.perform(&Op::DeleteExchange(name.clone())).await?;
         }
         Ok(())
     }

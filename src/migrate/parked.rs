@@ -3,18 +3,21 @@
 use anyhow::{Context, anyhow};
 use serde::Serialize;
 
-use super::Migration;
+use super::migration::Migration;
 use crate::{
-    aws::{Entry, Target},
-    bridge::one_line,
     contract::SQS_MAX_BYTES,
     envelope::{Envelope, Identity, Parked, Room, returned},
     flow::Ack,
     mapping::{Paths, Side, Stage},
     message::{Field, Message, Property, Raw, Value},
-    plan::Applied,
-    rabbitmq::Publisher,
+    plan::{Applied, Op},
+    problem::one_line,
+    rabbitmq::{Lock, Publisher},
+    request::{Entry, Target},
 };
+
+/// How long to wait for a message that was counted. Another command may have taken it.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// A parked message, without its body.
 #[derive(Debug, Serialize)]
@@ -127,21 +130,27 @@ impl Migration {
         };
         let (inlet, paths, mut entries) =
             (self.broker.admin.inlet().await?, Paths::new(&state.applied.layout), Vec::new());
-        while entries.len() < limit.min(counts.ready as usize) {
-            let Some(delivery) = inlet.get(&queue).await? else { break };
+        // With a consumer, and not by fetching, so that `finish` can see that messages are held.
+        let wanted = u16::try_from(limit.min(counts.ready as usize)).unwrap_or(u16::MAX);
+        if wanted > 0 {
+            inlet.consume(&queue, wanted, false).await?;
+        }
+        while entries.len() < wanted.into() {
+            let Ok(Some(delivery)) = tokio::time::timeout(PATIENCE, inlet.next()).await else { break };
             entries.push(self.item(delivery.raw, &paths).entry());
         }
         inlet.close().await;
         Ok((counts.ready, entries))
     }
 
-    /// Tries each parked message once. `fallback` gets those whose queues are unknown.
-    pub async fn replay(&self, fallback: Option<&str>) -> anyhow::Result<Replayed> {
+    /// Tries each parked message once. `fallback` gets those whose queues are unknown. The lock keeps
+    /// stages as they are, and other commands away from the parking queue and from the way back.
+    pub async fn replay(&self, fallback: Option<&str>, _: &Lock) -> anyhow::Result<Replayed> {
         let (queue, state) = (self.broker.names.parked(), self.broker.store().load().await?);
         let count = self.broker.admin.counts(&queue).await?.unwrap_or_default().ready;
         let (inlet, paths) = (self.broker.admin.inlet().await?, Paths::new(&state.applied.layout));
         let (publisher, mut result) = (Publisher::new(&self.broker.connector, "replay"), Replayed::default());
-        self.progress.phase("Replaying", count as usize);
+        self.progress.begin("Replaying", count as usize);
         for _ in 0..count {
             let Some(delivery) = inlet.get(&queue).await? else { break };
             let mut item = self.item(delivery.raw, &paths);
@@ -195,7 +204,7 @@ impl Migration {
         if queue.stage <= Stage::Mirror {
             let exchange = self.way_back(name).await?;
             publisher.publish(&exchange, returned::wrap(message.clone()), true).await?;
-            return self.broker.admin.delete_exchange(&exchange).await;
+            return self.broker.admin.perform(&Op::DeleteExchange(exchange)).await;
         }
         let room = Room { max_bytes: SQS_MAX_BYTES, bucket: self.mapping.aws.bucket.as_deref() };
         let (envelope, upload) = Envelope::fit(message, &[&layout.label(name, Side::Live)], &queue.pin_headers, room)

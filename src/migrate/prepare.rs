@@ -1,18 +1,25 @@
-//! Looks at both systems, and makes the plan.
+//! Looks at both systems, makes the plan, and has it executed.
 
-use std::time::{Duration, Instant};
-
-use super::{
-    Migration, Refused,
-    apply::{PAUSE, for_each},
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
 };
+
+use anyhow::ensure;
+
+use super::migration::Migration;
 use crate::{
     bridge,
+    change::{PAUSE, for_each},
     mapping::{Layout, Producers, Stage},
-    plan::{self, AwsChange, Found, Plan, Resources, Seen, Sought},
-    rabbitmq::{Snapshot, Store},
-    topology::Topology,
+    plan::{self, Applied, Finding, Plan, Reach, Refused, Resources, Seen, Snapshot, Sought, Wanted},
+    problem::Problem,
+    rabbitmq::Lock,
+    topology::{Topology, is_ours},
 };
+
+/// The management API reports consumers and policies this late, at the broker's default settings.
+const REPORT_LAG: Duration = Duration::from_secs(12);
 
 /// How much of the mapping counts.
 #[derive(Clone, Copy)]
@@ -24,39 +31,23 @@ pub enum Scope<'a> {
     Move(&'a [String], Stage),
 }
 
-/// A plan, with what it was made from.
+/// A plan, with the state that it starts from.
 pub struct Prepared {
     pub plan: Plan,
-    pub(super) state: Snapshot,
-    pub(super) topology: Topology,
-    /// Without what old taps still need.
-    pub(super) resources: Resources,
-    pub(super) found: Found,
-    pub(super) aws_changes: Vec<AwsChange>,
-    pub(super) only_creates: bool,
-}
-
-impl Prepared {
-    /// What AWS needs in the given state.
-    pub(super) fn aws_diff(&self, state: &plan::Applied) -> Vec<AwsChange> {
-        let mut resources = self.resources.clone();
-        resources.allow(&state.taps);
-        let mut changes = plan::diff(&resources, &self.found, &state.account, state);
-        changes.retain(|change| !self.only_creates || change.describe().action == plan::Action::Create);
-        changes
-    }
+    state: Snapshot,
 }
 
 impl Migration {
-    /// The broker's topology, and the applied state that it holds.
-    pub(super) async fn survey(&self) -> anyhow::Result<(Topology, Snapshot)> {
-        let topology = self.broker.management.topology().await?;
-        // A listing can straddle a write.
-        let state = match Store::read(topology.feeders_of(&self.broker.names.state())) {
-            Ok(state) => state,
-            Err(_) => self.broker.store().load().await?,
-        };
-        Ok((topology, state))
+    /// Returns the new revision, and what is still draining.
+    pub async fn apply(&self, Prepared { plan, state }: &Prepared, lock: &Lock) -> anyhow::Result<(u64, Vec<Finding>)> {
+        ensure!(plan.refusals.is_empty(), Refused(plan.refusals.clone()));
+        let mut current = self.broker.store().load().await?;
+        ensure!(
+            current.hash == state.hash,
+            Problem::new("the applied state changed meanwhile", "run the command again")
+        );
+        let waiting = self.execute(lock, &plan.next.account, &mut current, &plan.steps).await?;
+        Ok((current.revision, waiting))
     }
 
     pub async fn prepare(&self, scope: Scope<'_>) -> anyhow::Result<Prepared> {
@@ -68,72 +59,85 @@ impl Migration {
         scope: Scope<'_>,
         adjust: &(dyn Fn(&mut Resources) + Sync),
     ) -> anyhow::Result<Prepared> {
-        self.progress.phase("Reading the broker", 0);
-        let ((topology, state), account) = tokio::try_join!(self.survey(), async { Ok(self.aws.account().await?) })?;
+        self.progress.begin("Reading the broker", 0);
+        let ((topology, state), account) =
+            tokio::try_join!(self.broker.survey(), async { Ok(self.aws.account().await?) })?;
         let applied = &state.applied;
         let in_use =
             !applied.taps.is_empty() || applied.layout.queues.values().any(|queue| queue.stage > Stage::RabbitMq);
         if in_use && applied.account != account {
             let [was, now] =
                 [&applied.account, &account].map(|account| format!("account {} in {}", account.id, account.region));
-            return Err(Refused::error(
-                "aws",
-                format!("messages flow to {was}, and this is {now}"),
-                "use those credentials and that region, or first move every queue back to rabbitmq",
-            ));
+            let remedy = "use those credentials and that region, or first move every queue back to rabbitmq";
+            return Err(Refused::error("aws", format!("messages flow to {was}, and this is {now}"), remedy));
         }
         let layout = self.layout_for(scope, &applied.layout)?;
         let advancing =
             layout.queues.iter().filter(|(name, queue)| queue.stage > applied.stage(name).max(Stage::Mirror));
-        let topology =
-            self.with_current_consumers(topology, applied, advancing.map(|(name, _)| name).collect()).await?;
-        let hands_over = |(name, queue): (&String, &crate::mapping::Queue)| {
-            queue.stage == Stage::Sqs && applied.stage(name) != Stage::Sqs && topology.queues.contains_key(name)
-        };
-        let gateways = if layout.queues.iter().any(hands_over) { bridge::listen(&self.broker).await?.len() } else { 0 };
-        let (names, filter_delay) = (&self.broker.names, self.aws.filter_delay().as_secs());
-        let seen = Seen {
-            names,
-            applied,
-            topology: &topology,
-            gateways,
-            unexplained: &state.unexplained,
-            filter_delay,
-            now: crate::unix_time(),
-        };
-        let in_force =
-            applied.taps.iter().rev().find_map(|tap| tap.bound).filter(|_| !matches!(scope, Scope::Everything));
-        let mut plan = Plan::new(&layout, in_force.unwrap_or(self.mapping.gateway.mirror), &seen);
-        plan.next.account = account;
+        let advancing: Vec<_> = advancing.map(|(name, _)| name).collect();
+        let hands_over = advancing
+            .iter()
+            .any(|name| layout.queues[*name].stage == Stage::Sqs && topology.queues.contains_key(*name));
+        let gateways = if hands_over { bridge::listen(&self.broker).await?.len() } else { 0 };
+        let topology = self.once_current(topology, applied, advancing, scope).await?;
+        let dead_taps = self.dead_taps(applied, &topology).await?;
 
         let mut resources = Resources::of(&layout, &[]);
         adjust(&mut resources);
         let sought = Sought::for_plan(&resources, applied);
-        self.progress.phase("Reading AWS", sought.count());
-        let found = self.aws.find(&plan.next.account, &sought, &|| self.progress.step()).await?;
-        let only_creates = matches!(scope, Scope::Additions);
-        let mut prepared = Prepared { plan, state, topology, resources, found, aws_changes: Vec::new(), only_creates };
-        prepared.aws_changes = prepared.aws_diff(&prepared.plan.next);
-        prepared.plan.add_aws(&prepared.aws_changes, self.mapping.aws.provision);
-        Ok(prepared)
+        self.progress.begin("Reading AWS", sought.count());
+        let found = self.aws.find(&account, &sought, &|| self.progress.step()).await?;
+        let reach = match scope {
+            Scope::Everything => Reach::Everything,
+            Scope::Additions => Reach::Additions,
+            Scope::Move(..) => Reach::SomeQueues,
+        };
+        let (mirror_bound, provision) = (self.mapping.gateway.mirror, self.mapping.aws.provision);
+        let seen = Seen {
+            names: &self.broker.names,
+            state: &state,
+            topology: &topology,
+            dead_taps: &dead_taps,
+            account: &account,
+            found: &found,
+            gateways,
+            filter_delay: self.aws.delays(&account).filter.as_secs(),
+            now: crate::unix_time(),
+        };
+        Ok(Prepared {
+            plan: Plan::new(&Wanted { layout: &layout, resources: &resources, mirror_bound, provision, reach }, &seen),
+            state,
+        })
     }
 
-    /// The management API lists a consumer up to five seconds late, and the gates depend on them. So
-    /// this waits until the list agrees with the broker's own count for these queues.
-    async fn with_current_consumers(
+    pub(super) async fn dead_taps(&self, applied: &Applied, topology: &Topology) -> anyhow::Result<BTreeSet<String>> {
+        let taps = applied.taps.iter().filter(|tap| topology.queues.contains_key(&tap.name));
+        let dead =
+            for_each(taps, async |tap| Ok((!self.broker.admin.answers(&tap.name).await?).then(|| tap.name.clone())));
+        Ok(dead.await?.into_iter().flatten().collect())
+    }
+
+    /// The gates depend on consumers and policies, which the management API reports late. So this waits
+    /// until its report on these queues agrees with the broker's own count, and shows the present policies.
+    async fn once_current(
         &self,
         mut topology: Topology,
-        applied: &plan::Applied,
+        applied: &Applied,
         mut queues: Vec<&String>,
+        scope: Scope<'_>,
     ) -> anyhow::Result<Topology> {
-        let deadline = Instant::now() + Duration::from_secs(8);
+        let deadline = Instant::now() + REPORT_LAG;
         queues.retain(|name| topology.queues.get(*name).is_some_and(|queue| !queue.exclusive));
+        let named = if let Scope::Move(named, _) = scope { named } else { &[] };
+        let judged: BTreeSet<_> = queues.iter().copied().chain(named).cloned().collect();
         loop {
             let counts = for_each(queues.clone(), |name| self.broker.admin.consumers_if_allowed(name)).await?;
             let listed = |name: &String| topology.listed_consumers.get(name).copied().unwrap_or(0);
             let counted = queues.into_iter().zip(counts).filter_map(|(name, count)| Some((name, count?)));
             let differing: Vec<_> = counted.filter(|(name, count)| *count != listed(name)).collect();
-            if differing.is_empty() {
+            let matters = |name: &String| judged.contains(name) || is_ours(name);
+            let lags = topology.queues.values().any(|queue| matters(&queue.name) && topology.settings(queue).may_lag());
+            if differing.is_empty() && !lags {
                 return Ok(topology);
             }
             if Instant::now() > deadline {
@@ -142,11 +146,8 @@ impl Migration {
                     *count > listed(name) && !matches!(applied.stage(name), Stage::Share(..100))
                 };
                 let Some((name, _)) = differing.iter().find(unlisted) else { return Ok(topology) };
-                return Err(Refused::error(
-                    name,
-                    "it has consumers that the management API does not list",
-                    "try again, and check that the management plugin collects statistics",
-                ));
+                let remedy = "try again, and check that the management plugin collects statistics";
+                return Err(Refused::error(name, "it has consumers that the management API does not list", remedy));
             }
             queues = differing.into_iter().map(|(name, _)| name).collect();
             tokio::time::sleep(PAUSE).await;
@@ -170,7 +171,7 @@ impl Migration {
                 .filter(|(_, exchange)| exchange.producers == Producers::Native && stage < Stage::FULL);
             layout.exchanges.extend(native.map(|(name, exchange)| (name.clone(), exchange.clone())));
         }
-        layout.validate().map_err(|[about, cause, remedy]| Refused::error(&about, cause, remedy))?;
+        layout.validate().map_err(|(about, problem)| Refused(vec![Finding::of(&about, problem)]))?;
         Ok(layout)
     }
 }

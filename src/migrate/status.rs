@@ -8,14 +8,15 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Migration, apply::for_each};
+use super::migration::Migration;
 use crate::{
     aws::Depth,
-    bridge::{self, Report, RouteReport, one_line},
+    bridge::{self, Report, RouteReport},
+    change::for_each,
     flow::BreakerState,
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Applied, rebound, untakeable},
-    rabbitmq::Snapshot,
+    plan::{Account, Applied, Finding, Snapshot, Urgency, drift, rebound, repairs, untakeable},
+    problem::one_line,
     topology::{Topology, is_ours, shell_quote},
 };
 
@@ -66,8 +67,10 @@ pub struct QueueStatus {
     pub parked: Option<usize>,
     pub breaker: Option<BreakerState>,
     /// Bindings declared again since the handover, and the messages that they have brought.
-    pub drift_bindings: usize,
-    pub drift_messages: u64,
+    #[serde(rename = "drift_bindings")]
+    pub rebound_bindings: usize,
+    #[serde(rename = "drift_messages")]
+    pub rebound_messages: u64,
     pub warnings: Vec<String>,
     pub next: String,
 }
@@ -85,7 +88,7 @@ impl Migration {
     /// With `thorough`, it also compares the mapping with what is applied, and reads parked messages to
     /// count them by queue. The board does neither: its mapping is as old as the process.
     pub async fn status(&self, thorough: bool) -> anyhow::Result<Status> {
-        let (topology, state) = self.survey().await?;
+        let (topology, state) = self.broker.survey().await?;
         let (applied, aws_problem) = (&state.applied, OnceLock::new());
         let moved = applied
             .layout
@@ -93,7 +96,7 @@ impl Migration {
             .keys()
             .filter(|name| applied.stage(name) > Stage::RabbitMq || applied.record(name).rollbacks > 0);
         let (depths, reports) = tokio::try_join!(
-            self.depths(moved.flat_map(|name| sqs_names(applied, name)), &aws_problem),
+            self.depths(&applied.account, moved.flat_map(|name| sqs_names(applied, name)), &aws_problem),
             bridge::listen(&self.broker)
         )?;
         let live = applied
@@ -102,8 +105,12 @@ impl Migration {
             .keys()
             .filter(|name| applied.stage(name) > Stage::Mirror)
             .map(|name| applied.layout.queue_name(name, Side::Live));
-        let later = self.depths(live.filter(|name| depths.get(name).is_some_and(unread)), &aws_problem).await?;
+        let later = self
+            .depths(&applied.account, live.filter(|name| depths.get(name).is_some_and(unread)), &aws_problem)
+            .await?;
         let (parked, entries) = self.parked(if thorough { PARKED_PEEK } else { 0 }).await?;
+
+        let dead_taps = if thorough { self.dead_taps(applied, &topology).await? } else { Default::default() };
 
         let mut routes: HashMap<&str, Vec<&RouteReport>> = HashMap::new();
         for route in reports.iter().flat_map(|report| &report.routes) {
@@ -130,6 +137,7 @@ impl Migration {
             problems: self
                 .problems(&state, &topology, &reports, thorough)
                 .into_iter()
+                .chain(dead_taps.iter().map(|tap| format!("the tap {tap} does not answer: see `hopgate plan`")))
                 .chain(aws_problem.into_inner())
                 .collect(),
             replicas: reports.into_iter().map(|report| report.replica).collect(),
@@ -140,12 +148,13 @@ impl Migration {
     /// After one failure it asks no more.
     async fn depths(
         &self,
+        account: &Account,
         queues: impl Iterator<Item = String>,
         problem: &OnceLock<String>,
     ) -> anyhow::Result<HashMap<String, Depth>> {
         let depth = async |name: String| {
             if problem.get().is_none() {
-                match tokio::time::timeout(AWS_PATIENCE, self.aws.depth(&name)).await {
+                match tokio::time::timeout(AWS_PATIENCE, self.aws.depth(account, &name)).await {
                     Ok(Ok(depth)) => return Ok(depth.map(|depth| (name, depth))),
                     Ok(Err(failure)) => _ = problem.set(one_line(&failure)),
                     Err(_) => _ = problem.set("SQS did not answer, so its depths are unknown".into()),
@@ -169,15 +178,28 @@ impl Migration {
                 "the mapping differs from what is applied: see `hopgate plan`",
             ),
             (!applied.switches.is_empty(), "a switch is under way; if its command was interrupted, run that again"),
-            (
-                applied.damaged_taps(topology).next().is_some(),
-                "a tap was deleted or has lost its bindings: run `hopgate apply`",
-            ),
             (needs_gateway && reports.is_empty(), "no gateway is reporting: start `hopgate run`"),
         ];
         let inbound = reports.iter().flat_map(|report| &report.routes).filter(|route| route.members.is_empty());
-        let inbound = inbound.filter_map(|route| Some(format!("{}: {}", route.queue, route.problem.as_ref()?)));
-        general.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).chain(inbound).collect()
+        let inbound = inbound.filter_map(|route| Some(format!("{}: {}", route.queue, route.health.problem.as_ref()?)));
+        let of_replicas =
+            reports.iter().flat_map(|report| report.problems.iter().map(|why| format!("{}: {why}", report.replica)));
+        let mut repairs = repairs(&self.broker.names, applied, &applied.layout, topology, &|_| false);
+        repairs.retain(|repair| repair.urgency == Urgency::MissesMessages && state.revision > 0);
+        let lost = repairs
+            .iter()
+            .map(|repair| format!("a gateway or `hopgate apply` must restore the {}", repair.change.what));
+        let drift = drift(&applied.layout, applied, topology);
+        let drift = drift.iter().map(Finding::to_string);
+        general
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, text)| text.into())
+            .chain(inbound)
+            .chain(of_replicas)
+            .chain(lost)
+            .chain(drift)
+            .collect()
     }
 }
 
@@ -193,25 +215,33 @@ fn queue_status(
     let members = routes.iter().flat_map(|route| &route.members).filter(|member| member.queue == name);
     let sqs_rate = members.fold(0.0, |sum, member| sum + member.rate);
     let share = match queue.stage {
+        Stage::Share(..100) => routes.iter().find_map(|route| route.health.share),
         Stage::Share(_) if rabbitmq_rate > 0.0 => Some((100.0 * sqs_rate / rabbitmq_rate).min(100.0)),
         Stage::Sqs if sqs_rate > 0.0 => Some(100.0),
         _ => None,
     };
-    let drift_bindings = rebound(&state.applied, topology, name).len();
+    let rebound_bindings = rebound(&state.applied, topology, name).len();
     let flags = [
-        (drift_bindings > 0, "an application has bound the old queue again: stop it, and run `hopgate apply`"),
         (
-            matches!(queue.stage, Stage::Share(..100)) && topology.old_consumers_of(name).is_empty(),
+            rebound_bindings > 0,
+            "an application has bound the old queue again, so messages repeat: stop it, and run `hopgate apply`",
+        ),
+        (
+            real.is_none() && queue.stage > Stage::RabbitMq && !paths.may_be_deleted(name),
+            "the broker has no such queue, so what its bindings would bring is dropped",
+        ),
+        (
+            matches!(queue.stage, Stage::Share(..100)) && topology.old_consumer_count(name) == 0,
             "a share is a part of the flow, and with no old consumer nothing flows: start one, or go to 100%",
         ),
-        (state.unexplained.contains(name), "it got messages that block its handover, such as by BCC"),
         (
             queue.stage > Stage::Mirror && routes.iter().any(|route| route.reply_to > 0),
             "moved messages carry reply_to, and their senders wait for a reply in RabbitMQ",
         ),
     ];
-    let mut warnings: Vec<_> = routes.iter().filter_map(|route| route.problem.clone()).collect();
+    let mut warnings: Vec<_> = routes.iter().filter_map(|route| route.health.problem.clone()).collect();
     warnings.dedup();
+    warnings.extend(state.traffic(name).map(|traffic| traffic.description().into()));
     warnings.extend(flags.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()));
     QueueStatus {
         name: name.into(),
@@ -220,15 +250,15 @@ fn queue_status(
         share,
         rabbitmq_depth: real.and_then(|real| real.depth()),
         rabbitmq_rate,
-        old_consumers: topology.old_consumers_of(name).len(),
+        old_consumers: topology.old_consumer_count(name),
         sqs_queue: String::new(),
         sqs_depth: None,
         sqs_rate,
         dead_letters: None,
         parked: None,
-        breaker: routes.iter().map(|route| route.breaker).max(),
-        drift_bindings,
-        drift_messages: routes.iter().map(|route| route.drift).sum(),
+        breaker: routes.iter().map(|route| route.health.breaker).max(),
+        rebound_bindings,
+        rebound_messages: routes.iter().map(|route| route.rebound).sum(),
         warnings,
         next: next_step(name, paths, state, topology),
     }
@@ -238,10 +268,14 @@ fn next_step(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) -
     let queue = &paths.layout.queues[name];
     let cutover = |stage: &str| format!("hopgate cutover {} {stage}", shell_quote(name));
     let Some(real) = topology.queues.get(name) else {
-        return if queue.stage == Stage::Sqs { "done".into() } else { cutover("sqs") };
+        return match queue.stage {
+            _ if paths.may_be_deleted(name) => "done".into(),
+            Stage::RabbitMq => cutover("sqs"),
+            _ => "missing from the broker".into(),
+        };
     };
     let once_stopped = |stage| {
-        if topology.old_consumers_of(name).is_empty() {
+        if topology.old_consumer_count(name) == 0 {
             cutover(stage)
         } else {
             format!("stop the old consumers, then: {}", cutover(stage))
@@ -264,7 +298,9 @@ fn next_step(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) -
         Stage::Share(..25) => cutover("25%"),
         Stage::Share(..100) => cutover("100%"),
         Stage::Share(_)
-            if queue.bindings.is_empty() || paths.take_only(queue).is_some() || state.unexplained.contains(name) =>
+            if queue.bindings.is_empty()
+                || paths.take_only(queue).is_some()
+                || state.traffic(name).next().is_some() =>
         {
             "move its producers to SQS".into()
         }

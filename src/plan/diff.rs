@@ -1,56 +1,17 @@
 //! The difference between the wanted AWS resources and those that were found.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::{Account, Action, Applied, Arn, Change, Resources, Tap, resources::STATEMENT_ID};
-use crate::routing::Filter;
-
-pub type Attributes = HashMap<String, String>;
-
-/// The resources to look for.
-#[derive(Clone, Debug, Default)]
-pub struct Sought {
-    pub topics: BTreeSet<String>,
-    pub queues: BTreeSet<String>,
-    pub subscriptions: BTreeSet<(String, String)>,
-}
-
-impl Sought {
-    /// What is wanted, and the subscriptions that may no longer be.
-    pub fn for_plan(wanted: &Resources, state: &Applied) -> Self {
-        let subscriptions: BTreeSet<_> = wanted.subscriptions.keys().cloned().chain(state.subscriptions()).collect();
-        let topics = wanted.topics.keys().chain(subscriptions.iter().map(|(topic, _)| topic)).cloned().collect();
-        Self { topics, queues: wanted.queues.keys().cloned().collect(), subscriptions }
-    }
-
-    /// What a tap's messages pass through.
-    pub fn for_tap(tap: &Tap) -> Self {
-        let queues: BTreeSet<_> = tap.members.iter().map(|member| member.sqs_name.clone()).collect();
-        let subscriptions = queues.iter().map(|queue| (tap.topic.clone(), queue.clone())).collect();
-        Self { topics: BTreeSet::from([tap.topic.clone()]), queues, subscriptions }
-    }
-
-    pub fn count(&self) -> usize {
-        self.topics.len() + self.queues.len() + self.subscriptions.len()
-    }
-}
-
-/// What exists, of the resources that were looked for.
-#[derive(Clone, Debug, Default)]
-pub struct Found {
-    pub topics: HashMap<String, Attributes>,
-    pub queues: HashMap<String, Attributes>,
-    /// By topic and queue.
-    pub subscriptions: HashMap<(String, String), FoundSubscription>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct FoundSubscription {
-    pub arn: String,
-    pub attributes: Attributes,
-}
+use super::{
+    delivery::blockage,
+    finding::{Action, Change},
+    found::{Attributes, Found, filters_on_body, has_aws_managed_key, kms_key, parsed, statements},
+    resources::{Account, Arn, Ends, Resources, STATEMENT_ID, SubscriptionSpec, TopicSpec},
+    state::Applied,
+};
+use crate::{mapping::Queue, routing::Filter};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AwsChange {
@@ -88,6 +49,17 @@ impl AwsChange {
         }
     }
 
+    /// Whether it changes the topic, the queue or the subscription between them.
+    pub fn touches(&self, ends: &Ends) -> bool {
+        match self {
+            Self::Topic { name, .. } => *name == ends.0,
+            Self::Queue { name, .. } => *name == ends.1,
+            Self::Subscription { topic, queue, .. } | Self::Unsubscribe { topic, queue, .. } => {
+                (topic, queue) == (&ends.0, &ends.1)
+            }
+        }
+    }
+
     pub fn describe(&self) -> Change {
         let (what, exists, set) = match self {
             Self::Topic { name, exists, set } => (format!("SNS topic {name}"), *exists, set),
@@ -117,10 +89,6 @@ impl AwsChange {
     }
 }
 
-fn parsed(attributes: &Attributes, key: &str) -> Json {
-    attributes.get(key).map_or(Json::Null, |text| serde_json::from_str(text).unwrap_or_else(|_| json!(text)))
-}
-
 fn text(value: &Json) -> String {
     value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
@@ -139,20 +107,13 @@ fn canonical(value: &Json) -> Json {
     }
 }
 
-fn statements(attributes: &Attributes) -> Vec<Json> {
-    match parsed(attributes, "Policy").get_mut("Statement").map(Json::take) {
-        Some(Json::Array(all)) => all,
-        one => Vec::from_iter(one),
-    }
-}
-
 /// The wanted attributes that the resource lacks.
 fn to_set(wanted: BTreeMap<&str, Json>, found: Option<&Attributes>) -> Attributes {
     let mut set = Attributes::new();
     for (key, mut value) in wanted {
         let equal = found.is_some_and(|found| match key {
             "FilterPolicy" => parsed(found, key) == value,
-            "SqsManagedSseEnabled" if has_own_key(found) => true,
+            "SqsManagedSseEnabled" if kms_key(found).is_some() && !has_aws_managed_key(found) => true,
             "Policy" => {
                 let (ours, others): (Vec<_>, Vec<_>) =
                     statements(found).into_iter().partition(|statement| statement["Sid"] == STATEMENT_ID);
@@ -169,17 +130,41 @@ fn to_set(wanted: BTreeMap<&str, Json>, found: Option<&Attributes>) -> Attribute
     set
 }
 
-fn kms_key(queue: &Attributes) -> Option<&String> {
-    queue.get("KmsMasterKeyId").filter(|key| !key.is_empty())
-}
-
-fn has_own_key(queue: &Attributes) -> bool {
-    kms_key(queue).is_some_and(|key| !key.ends_with("alias/aws/sqs"))
+/// The wanted resources, and what the state's taps need besides to deliver what they still hold.
+pub fn with_taps(wanted: &Resources, state: &Applied, found: &Found) -> Resources {
+    let mut resources = wanted.clone();
+    for (tap, member) in state.taps.iter().flat_map(|tap| tap.members.iter().map(move |member| (tap, member))) {
+        let (name, ends) = (&member.sqs_name, tap.path_to(member));
+        let is_blocked =
+            !wanted.subscriptions.contains_key(&ends) && blockage(tap, member, found, &state.account).is_some();
+        if is_blocked && !resources.queues.contains_key(name) {
+            let (stem, end) = name.split_at(name.find('.').unwrap_or(name.len()));
+            let dead_letters = match state.layout.queues.contains_key(&member.queue) {
+                true => state.layout.queue_names(&member.queue, tap.side)[1].clone(),
+                false => format!("{stem}-dlq{end}"),
+            };
+            resources.add_queue([name.clone(), dead_letters], &Queue::default(), BTreeMap::new(), false);
+        }
+        let Some((dead_letters, _)) = resources.queues.get(name).and_then(|queue| queue.redrive.clone()) else {
+            continue;
+        };
+        for name in [name, &dead_letters] {
+            resources.queues.get_mut(name).map(|queue| queue.topics.insert(tap.topic.clone()));
+        }
+        if is_blocked {
+            let topic = TopicSpec { fifo: tap.order_by.is_some(), max_message_size: tap.max_message_size };
+            resources.topics.entry(tap.topic.clone()).or_insert(topic);
+            let filter = Some(Filter::bridged_policy(&member.label));
+            resources.subscriptions.insert(ends, SubscriptionSpec { filter, dead_letters });
+        }
+    }
+    resources
 }
 
 /// What makes AWS as wanted. It never deletes a topic or a queue, and removes a subscription only if
-/// it is ours and no tap still sends through it.
-pub fn diff(wanted: &Resources, found: &Found, account: &Account, state: &Applied) -> Vec<AwsChange> {
+/// it is ours and no tap of the state sends through it.
+pub fn diff(wanted: &Resources, found: &Found, state: &Applied) -> Vec<AwsChange> {
+    let account: &Account = &state.account;
     let refer = |resource: Arn| json!(account.arn(resource));
     let mut changes = Vec::new();
     for (name, topic) in &wanted.topics {
@@ -198,7 +183,7 @@ pub fn diff(wanted: &Resources, found: &Found, account: &Account, state: &Applie
     for (name, queue) in &wanted.queues {
         let existing = found.queues.get(name);
         let mut set = to_set(queue.attributes(name, &refer), existing);
-        if existing.is_some_and(|found| kms_key(found).is_some() && !has_own_key(found)) {
+        if existing.is_some_and(has_aws_managed_key) {
             set.insert("KmsMasterKeyId".into(), String::new());
         }
         if !set.is_empty() {
@@ -217,7 +202,7 @@ pub fn diff(wanted: &Resources, found: &Found, account: &Account, state: &Applie
         }
     }
     let in_use = state.tap_subscriptions();
-    for ends in state.subscriptions() {
+    for ends in state.subscribed.ends() {
         if let Some(found) = found
             .subscriptions
             .get(&ends)
@@ -227,47 +212,4 @@ pub fn diff(wanted: &Resources, found: &Found, account: &Account, state: &Applie
         }
     }
     changes
-}
-
-fn filters_on_body(subscription: &Attributes) -> bool {
-    parsed(subscription, "FilterPolicyScope") == "MessageBody"
-}
-
-/// Why SNS would accept the tap's messages and then fail to deliver them, if it would.
-pub fn undeliverable(tap: &Tap, found: &Found, account: &Account) -> Option<String> {
-    let topic = &tap.topic;
-    if !found.topics.contains_key(topic) {
-        return Some(format!("the topic {topic} does not exist"));
-    }
-    let arn = json!(account.arn(Arn::Topic(topic))).to_string();
-    // Anything that a person or their tools may have written in place of hopgate's own statement.
-    let admits = |statement: &Json| {
-        let condition = statement["Condition"].to_string();
-        let action = statement["Action"].to_string().to_lowercase();
-        let scoped = condition.to_lowercase().contains("aws:sourcearn") && !condition.contains('*');
-        statement["Effect"] == "Allow"
-            && (action.contains("sqs:sendmessage") || action.contains('*'))
-            && (!scoped || condition.contains(&arn))
-    };
-    tap.members.iter().find_map(|member| {
-        let name = &member.sqs_name;
-        let Some(queue) = found.queues.get(name) else {
-            return Some(format!("the SQS queue {name} does not exist"));
-        };
-        let Some(FoundSubscription { attributes, .. }) = found.subscriptions.get(&(topic.clone(), name.clone())) else {
-            return Some(format!("{name} is not subscribed to {topic}"));
-        };
-        let (filter, bridged) = (parsed(attributes, "FilterPolicy"), Filter::bridged_policy(&member.label));
-        let passes = filter == bridged || filter["$or"].as_array().is_some_and(|branches| branches.contains(&bridged));
-        let faults = [
-            (!passes || filters_on_body(attributes), "its subscription's filter was changed"),
-            (parsed(attributes, "RawMessageDelivery") != true, "its subscription is not raw"),
-            (!statements(queue).iter().any(admits), "its queue policy does not let the topic send"),
-            (kms_key(queue).is_some() && !has_own_key(queue), "SNS cannot use its KMS key"),
-        ];
-        faults
-            .into_iter()
-            .find(|(faulty, _)| *faulty)
-            .map(|(_, why)| format!("{topic} cannot deliver to {name}: {why}"))
-    })
 }

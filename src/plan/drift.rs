@@ -1,26 +1,12 @@
-//! Where the broker and the mapping disagree, and what else the user should know.
+//! Drift: where the broker and a layout disagree in a way that only the user can settle.
 
 use std::collections::HashSet;
 
-use super::{Applied, Finding, Seen};
+use super::{finding::Finding, repairs::rebound, state::Applied};
 use crate::{
-    mapping::{Binding, Layout, Paths, Stage},
+    mapping::{Binding, Layout, Stage},
     topology::{BindingInfo, Topology, is_ours},
 };
-
-/// The bindings that an application has declared again since the queue's handover.
-pub fn rebound<'a>(applied: &Applied, topology: &'a Topology, queue: &str) -> Vec<&'a BindingInfo> {
-    if applied.stage(queue) != Stage::Sqs || applied.switch_of(queue).is_some() {
-        return Vec::new();
-    }
-    let rules = applied.layout.rules(&applied.layout.queues[queue].bindings);
-    let tapped = |binding: &&BindingInfo| {
-        topology
-            .rule(binding)
-            .is_ok_and(|rule| rules.get(binding.source.as_str()).is_some_and(|rules| rules.contains(&rule)))
-    };
-    topology.bindings_of(queue).iter().filter(tapped).collect()
-}
 
 /// The bindings that only the broker has, and those that only the mapping has.
 pub fn compare(
@@ -66,53 +52,35 @@ pub fn findings(name: &str, (extra, missing): (Vec<String>, Vec<String>)) -> imp
     })
 }
 
-pub fn check(paths: &Paths, seen: &Seen, drift: &mut Vec<Finding>, notes: &mut Vec<Finding>) {
-    let (layout, topology) = (paths.layout, seen.topology);
+pub fn drift(layout: &Layout, applied: &Applied, topology: &Topology) -> Vec<Finding> {
+    let mut drift = Vec::new();
     for (name, exchange) in &layout.exchanges {
         match topology.kind(name) {
-            None => notes.push(Finding::new(name, "the broker has no such exchange yet", "")),
-            Some(kind) if kind != exchange.kind => {
-                drift.push(Finding::new(
-                    name,
-                    format!("the broker has it as {kind}, not {}", exchange.kind),
-                    "correct its type in the mapping",
-                ));
-            }
+            None => {}
+            Some(kind) if kind != exchange.kind => drift.push(Finding::new(
+                name,
+                format!("the broker has it as {kind}, not {}", exchange.kind),
+                "correct its type in the mapping",
+            )),
             Some(_) => {
                 drift.extend(findings(name, compare(layout, &exchange.bindings, topology, topology.feeders_of(name))))
             }
         }
         let alternate = topology.alternate(name).filter(|alternate| layout.exchanges.contains_key(*alternate));
         if let Some(alternate) = alternate.filter(|real| exchange.alternate.as_deref() != Some(real)) {
-            drift.push(Finding::new(
-                name,
-                format!("its alternate exchange is {alternate:?}"),
-                "say so in the mapping, with alternate:",
-            ));
+            let text = format!("its alternate exchange is {alternate:?}");
+            drift.push(Finding::new(name, text, "say so in the mapping, with alternate:"));
         }
     }
     for (name, queue) in &layout.queues {
-        if !topology.queues.contains_key(name) {
-            notes.extend((queue.stage == Stage::RabbitMq).then(|| {
-                Finding::new(
-                    name,
-                    "the broker has no such queue",
-                    "a queue that exists only on SQS starts at stage sqs",
-                )
-            }));
-        } else if seen.applied.switch_of(name).is_none() {
-            let (extra, mut missing) = compare(layout, &queue.bindings, topology, topology.bindings_of(name));
-            missing.retain(|_| seen.applied.stage(name) != Stage::Sqs);
+        if topology.queues.contains_key(name) && applied.switch_of(name).is_none() {
+            let mut real = topology.bindings_of(name).to_vec();
+            let removed_anyway = rebound(applied, topology, name);
+            real.retain(|binding| !removed_anyway.contains(&binding));
+            let (extra, mut missing) = compare(layout, &queue.bindings, topology, &real);
+            missing.retain(|_| applied.stage(name) != Stage::Sqs);
             drift.extend(findings(name, (extra, missing)));
         }
-        notes.extend(paths.limits(name).into_iter().map(|limit| Finding::new(name, limit, "")));
     }
-    let draining = seen.applied.taps.iter().filter(|tap| tap.retired);
-    notes.extend(draining.map(|tap| {
-        Finding::new(
-            &tap.name,
-            "this old tap stays until a gateway has drained it",
-            "the next apply after that deletes it",
-        )
-    }));
+    drift
 }

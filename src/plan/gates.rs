@@ -1,99 +1,49 @@
-//! What must hold before anything is changed.
+//! The gates: what must hold before a change is made. They judge only what the change touches, so
+//! that trouble with one queue never holds up another.
 
-use serde_json::json;
-
-use super::{Applied, Finding, OwnQueue, Seen, drift, names::NO_DELIVERY_LIMIT};
+use super::{
+    delivery::denial,
+    drift,
+    finding::Finding,
+    hazards::{harmful_policy, untakeable},
+    inputs::Seen,
+    repairs::Repair,
+    resources::Ends,
+    state::Applied,
+    switch::unreachable_node,
+};
 use crate::{
     mapping::{Paths, Producers, Side, Stage},
-    topology::{Arguments, QueueInfo, Topology, shell_quote},
+    topology::{QueueInfo, shell_quote},
 };
-
-/// A delivery limit that crashes and outages will not reach.
-const SAFE_DELIVERY_LIMIT: i64 = 10_000;
 
 struct Gates<'a> {
     paths: &'a Paths<'a>,
+    applied: &'a Applied,
+    next: &'a Applied,
     seen: &'a Seen<'a>,
-    refusals: &'a mut Vec<Finding>,
+    repairs: &'a [Repair],
+    refusals: Vec<Finding>,
 }
 
-pub fn check(paths: &Paths, next: &Applied, seen: &Seen, refusals: &mut Vec<Finding>) {
-    let mut gates = Gates { paths, seen, refusals };
-    gates.exchanges(next);
+/// The reasons to refuse the change from the applied state to `next`.
+pub fn check(paths: &Paths, next: &Applied, repairs: &[Repair], seen: &Seen) -> Vec<Finding> {
+    let applied = &seen.state.applied;
+    let mut gates = Gates { paths, applied, next, seen, repairs, refusals: Vec::new() };
+    gates.exchanges();
     gates.removals();
-    paths.layout.queues.keys().for_each(|name| gates.queue(name));
-    let taps = next.taps.iter().filter(|tap| tap.side == Side::Live).map(|tap| tap.declaration(seen.names));
-    // One policy usually covers them all, and one command fixes it.
-    if let Some(finding) =
-        [seen.names.parking_queue()].into_iter().chain(taps).find_map(|queue| lossy_policy(seen, &queue))
-    {
-        refusals.push(finding);
+    gates.own_queues();
+    gates.nodes();
+    for name in paths.layout.queues.keys() {
+        gates.queue(name);
     }
+    gates.refusals
 }
 
-fn no_limit() -> Arguments {
-    Arguments::from_iter([("delivery-limit".into(), json!(NO_DELIVERY_LIMIT))])
-}
-
-/// A policy that would let a queue of ours drop or expire messages.
-fn lossy_policy(seen: &Seen, queue: &OwnQueue) -> Option<Finding> {
-    let settings = seen.topology.settings(queue);
-    let limited =
-        settings.delivery_limit().is_some_and(|limit| limit < SAFE_DELIVERY_LIMIT).then_some("delivery-limit");
-    let key = ["max-length", "max-length-bytes", "message-ttl", "expires"]
-        .into_iter()
-        .find(|key| settings.number(key).is_some())
-        .or(limited)?;
-    let by_operator = settings.operator_policy.filter(|policy| policy.definition.contains_key(key));
-    let policy = by_operator.or(settings.policy)?;
-    let command = settings.override_command(
-        by_operator.is_some(),
-        "hopgate",
-        r"^hopgate\.(verify\.[^.]+\.)?(live\.|parked$)",
-        no_limit(),
-    );
-    Some(Finding::new(
-        &queue.name,
-        format!("the policy {:?} sets {key}, so it could drop messages", policy.name),
-        format!("exempt hopgate's queues: {command}"),
-    ))
-}
-
-/// Why hopgate must not consume this queue at all, and what to do instead.
-pub fn untakeable(topology: &Topology, queue: &QueueInfo) -> Option<(String, String)> {
-    let stay = || "leave it at rabbitmq or mirror".to_owned();
-    if queue.kind() == "stream" {
-        return Some(("it is a stream, whose consumers each read everything".into(), stay()));
-    }
-    if queue.exclusive || queue.auto_delete {
-        return Some(("it is exclusive or auto-delete, so it lives and dies with its consumer".into(), stay()));
-    }
-    let settings = topology.settings(queue);
-    let limit = settings
-        .delivery_limit()
-        .filter(|limit| *limit < SAFE_DELIVERY_LIMIT && !topology.keeps_dead_letters(queue))?;
-    // Only one policy applies to a queue, so the new one repeats the present one.
-    let mut definition = settings.policy.map(|policy| policy.definition.clone()).unwrap_or_default();
-    let fixed = queue.arguments.contains_key("x-delivery-limit")
-        || settings.operator_policy.is_some_and(|policy| policy.definition.contains_key("delivery-limit"));
-    let (how, change) = match fixed {
-        true => (
-            "no policy can raise that limit, so keep what exceeds it",
-            Arguments::from_iter([("dead-letter-exchange".into(), json!("hopgate.parked"))]),
-        ),
-        false => ("lift the limit", no_limit()),
-    };
-    definition.extend(change);
-    let command = settings.override_command(
-        false,
-        &format!("hopgate-take-{}", queue.name),
-        &format!("^{}$", fancy_regex::escape(&queue.name)),
-        definition,
-    );
-    Some((
-        format!("it drops a message after {limit} redeliveries, and hopgate's restarts would count towards that"),
-        format!("{how}: {command}"),
-    ))
+/// Whether the change takes some queue back, and none forwards. Little may stand in the way of that.
+pub fn only_retreats(applied: &Applied, next: &Applied) -> bool {
+    let moves = || next.layout.queues.iter().map(|(name, queue)| queue.stage.cmp(&applied.stage(name)));
+    moves().any(|order| order.is_lt()) && !moves().any(|order| order.is_gt())
 }
 
 impl Gates<'_> {
@@ -101,11 +51,40 @@ impl Gates<'_> {
         self.refusals.push(Finding::new(about, text, remedy));
     }
 
-    fn exchanges(&mut self, next: &Applied) {
-        let (layout, before) = (self.paths.layout, &self.seen.applied.layout);
+    /// Whether the queue goes forwards, or gets other bindings.
+    fn asks_more(&self, name: &str) -> bool {
+        let (layout, before) = (self.paths.layout, &self.applied.layout);
+        let queue = &layout.queues[name];
+        queue.stage > self.applied.stage(name)
+            || before.queues.get(name).is_some_and(|old| before.rules(&old.bindings) != layout.rules(&queue.bindings))
+    }
+
+    fn own_queues(&mut self) {
+        let names = self.seen.names;
+        let taps = self.next.taps.iter().filter(|tap| !tap.retired && self.next.switch_of(&tap.name).is_some());
+        let mut queues: Vec<_> = taps.map(|tap| tap.declaration(names)).collect();
+        queues.insert(0, names.parking_queue());
+        // One policy usually covers them all, and one command fixes it.
+        let harm =
+            queues.iter().find_map(|queue| Some(Finding::of(&queue.name, harmful_policy(self.seen.topology, queue)?)));
+        self.refusals.extend(harm.filter(|_| !only_retreats(self.applied, self.next)));
+    }
+
+    fn nodes(&mut self) {
+        let switch = self.next.switches.iter().find(|switch| self.next.switches_live_traffic(switch));
+        if let Some((switch, node)) = switch.zip(self.seen.topology.nodes.unreachable()) {
+            self.refusals.push(Finding::of(&switch.exchange, unreachable_node(node)));
+        }
+    }
+
+    fn exchanges(&mut self) {
+        let (layout, before) = (self.paths.layout, &self.applied.layout);
         for (name, exchange) in &layout.exchanges {
-            let needed = exchange.inbound || next.taps.iter().any(|tap| tap.exchange == *name && !tap.retired);
+            let mut taps = self.next.taps.iter().filter(|tap| tap.exchange == *name && !tap.retired);
+            let needed = exchange.inbound && before.exchanges.get(name).is_none_or(|old| !old.inbound)
+                || taps.any(|tap| tap.members.iter().any(|member| self.asks_more(&member.queue)));
             match self.seen.topology.kind(name) {
+                None if self.repairs.iter().any(|repair| repair.about == *name) => {}
                 None if needed => self.refuse(
                     name,
                     "the broker has no such exchange, and hopgate never declares yours",
@@ -119,7 +98,7 @@ impl Gates<'_> {
                 _ => {}
             }
             let Some(old) = before.exchanges.get(name) else { continue };
-            let tapped = self.seen.applied.taps.iter().any(|tap| tap.exchange == *name);
+            let tapped = self.applied.taps.iter().any(|tap| tap.exchange == *name);
             let in_use = tapped || old.inbound || old.producers == Producers::Native;
             if in_use && (old.order() != exchange.order() || before.topic_name(name) != layout.topic_name(name)) {
                 let text =
@@ -152,26 +131,30 @@ impl Gates<'_> {
             );
         }
         for (name, _) in layout.queues.iter().filter(|(_, queue)| self.paths.native(queue).contains_key(exchange)) {
-            self.settled(name, &topic);
+            self.subscription(name, &topic);
         }
     }
 
-    fn settled(&mut self, queue: &str, topic: &str) {
-        let Seen { applied, now, filter_delay, .. } = self.seen;
-        let since = applied.subscribed_at(topic, &self.paths.layout.queue_name(queue, Side::Live)).unwrap_or(*now);
-        let wait = (since + filter_delay).saturating_sub(*now);
-        if wait > 0 {
-            let remedy = format!("apply with the queue at 100%, and try again in {} minutes", wait.div_ceil(60));
+    /// Traffic is about to depend on the queue's subscription to the topic.
+    fn subscription(&mut self, queue: &str, topic: &str) {
+        let Seen { now, filter_delay, found, account, .. } = self.seen;
+        let sqs_names = self.paths.layout.queue_names(queue, Side::Live);
+        let ends: Ends = (topic.into(), sqs_names[0].clone());
+        let wait = self.next.filtered_at(&ends).map_or(0, |since| (since + filter_delay).saturating_sub(*now));
+        if wait > 0 && *filter_delay > 0 {
+            let text = format!("AWS takes up to 15 minutes to apply the new filter of its subscription to {topic}");
             self.refuse(
                 queue,
-                format!("AWS takes up to 15 minutes to apply the filter of its new subscription to {topic}"),
-                remedy,
+                text,
+                format!("apply with the queue at 100%, and try again in {} minutes", wait.div_ceil(60)),
             );
         }
+        let denials = sqs_names.iter().filter_map(|name| denial(found, account, topic, name));
+        self.refusals.extend(denials.map(|problem| Finding::of(queue, problem)));
     }
 
     fn removals(&mut self) {
-        let before = &self.seen.applied.layout;
+        let before = &self.applied.layout;
         for (name, old) in before.queues.iter().filter(|(name, _)| !self.paths.layout.queues.contains_key(*name)) {
             let idle = old.stage <= Stage::Mirror
                 || old.stage == Stage::Sqs && old.bindings.is_empty() && !self.seen.topology.queues.contains_key(name);
@@ -183,7 +166,7 @@ impl Gates<'_> {
     }
 
     fn queue(&mut self, name: &str) {
-        let (layout, Seen { applied, topology, .. }) = (self.paths.layout, self.seen);
+        let (layout, applied, topology) = (self.paths.layout, self.applied, self.seen.topology);
         let (queue, was) = (&layout.queues[name], applied.stage(name));
         let old = applied.layout.queues.get(name);
         let rebinds = old.is_some_and(|old| applied.layout.rules(&old.bindings) != layout.rules(&queue.bindings));
@@ -202,9 +185,12 @@ impl Gates<'_> {
         if was == Stage::Sqs && queue.stage != Stage::Sqs && rebinds {
             self.refuse(name, "its bindings and its stage both change", "apply one, and then the other");
         }
+        if queue.stage == was && !rebinds {
+            return;
+        }
         let Some(real) = topology.queues.get(name) else {
             let only_on_sqs = queue.stage == Stage::Sqs || queue.stage == Stage::RabbitMq && was != Stage::Sqs;
-            if !only_on_sqs {
+            if !only_on_sqs && queue.stage != was {
                 self.refuse(
                     name,
                     "the broker has no such queue, and hopgate never declares yours",
@@ -216,10 +202,9 @@ impl Gates<'_> {
         let advances = queue.stage > was;
         // A mirror tap with a binding of its own would change what producers see returned.
         if (advances || rebinds && queue.stage == Stage::Mirror) && applied.switch_of(name).is_none() {
-            self.refusals.extend(drift::findings(
-                name,
-                drift::compare(layout, &queue.bindings, topology, topology.bindings_of(name)),
-            ));
+            let (extra, mut missing) = drift::compare(layout, &queue.bindings, topology, topology.bindings_of(name));
+            missing.retain(|_| rebinds || !self.repairs.iter().any(|repair| repair.about == name));
+            self.refusals.extend(drift::findings(name, (extra, missing)));
         }
         let unmappable = topology
             .bindings_of(name)
@@ -230,7 +215,7 @@ impl Gates<'_> {
         {
             self.refuse(name, format!("no tap can copy its binding on {source:?}: {why}"), "use a share or 100%");
         }
-        if queue.stage > Stage::Mirror {
+        if queue.stage > Stage::Mirror && queue.stage != was {
             self.take(real, was);
         }
         if queue.stage == Stage::Sqs && was != Stage::Sqs {
@@ -241,11 +226,11 @@ impl Gates<'_> {
     fn take(&mut self, real: &QueueInfo, was: Stage) {
         let (layout, topology, name) = (self.paths.layout, self.seen.topology, &real.name);
         let queue = &layout.queues[name];
-        if let Some((why, remedy)) = untakeable(topology, real) {
-            self.refuse(name, format!("hopgate will not take from it: {why}"), remedy);
+        if let Some(problem) = untakeable(topology, real).filter(|_| queue.stage > was) {
+            self.refuse(name, format!("hopgate will not take from it: {}", problem.cause), problem.remedy);
         }
         if was <= Stage::Mirror && !queue.consumed && topology.looks_like_wait_queue(real) {
-            let text = "it looks like a wait queue, with a TTL, a dead-letter exchange and no consumer, and taking from it would steal the retries";
+            let text = "it looks like a wait queue, with a dead-letter exchange and no consumer, and taking from it would steal the delayed messages";
             self.refuse(name, text, "leave it at rabbitmq; if its consumers are merely stopped, say consumed: true");
         }
         let consumers = topology.old_consumers_of(name);
@@ -261,7 +246,7 @@ impl Gates<'_> {
                     format!("it {why}, so it cannot be shared"),
                     "stop its old consumers, and go to 100%",
                 );
-            } else if was < Stage::FULL && !consumers.is_empty() {
+            } else if was < Stage::FULL && topology.old_consumer_count(name) > 0 {
                 self.refuse(
                     name,
                     format!("it {why}, so it moves whole, and old consumers are still attached"),
@@ -283,20 +268,17 @@ impl Gates<'_> {
         if seen.gateways == 0 {
             self.refuse(name, "no gateway is running, so nothing would read the new tap", "start `hopgate run`");
         }
-        let attached = seen.topology.old_consumers_of(name).len();
+        let attached = seen.topology.old_consumer_count(name);
         if attached > 0 {
-            self.refuse(name, format!("{attached} of its old consumers are still attached"), "stop them");
+            let remedy = "stop them; one that polls with basic.get is counted for some seconds after that";
+            self.refuse(name, format!("{attached} of its old consumers are still attached"), remedy);
         }
-        if seen.unexplained.contains(name) {
-            let text = "it got messages that a tap would miss, such as by BCC, or that were sent by name although it is ordered";
-            self.refuse(
-                name,
-                text,
-                "leave it at 100%, or once those producers have changed, use `cutover --forget-unexplained`",
-            );
+        for traffic in seen.state.traffic(name) {
+            let remedy = "leave it at 100%, or once those producers have changed, use `cutover --forget-unexplained`";
+            self.refuse(name, traffic.description(), remedy);
         }
         for exchange in layout.rules(&layout.queues[name].bindings).into_keys() {
-            self.settled(name, &layout.topic_name(exchange));
+            self.subscription(name, &layout.topic_name(exchange));
         }
         // Whether two taps could both get one message depends on exchange bindings being as mapped.
         for exchange in self.paths.native(&layout.queues[name]).into_keys() {

@@ -12,9 +12,6 @@ pub const NO_DELIVERY_LIMIT: i32 = i32::MAX;
 /// Leaves room for the rest of a name within AMQP's 255 bytes.
 const MAX_PART: usize = 180;
 
-/// A queue of ours, as it is declared.
-pub type OwnQueue = QueueInfo;
-
 /// One installation's names. A rehearsal has a namespace of its own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Names(String);
@@ -25,9 +22,9 @@ impl Default for Names {
     }
 }
 
-fn queue(name: String, arguments: serde_json::Value) -> OwnQueue {
+fn queue(name: String, arguments: serde_json::Value) -> QueueInfo {
     let arguments: Arguments = arguments.as_object().cloned().unwrap_or_default();
-    QueueInfo { name, arguments, ..QueueInfo::default() }
+    QueueInfo { name, durable: true, arguments, ..QueueInfo::default() }
 }
 
 impl Names {
@@ -69,18 +66,23 @@ impl Names {
         [self.state(), self.reports(), self.parked(), self.shed()]
     }
 
-    /// An empty queue that a gateway consumes for as long as it may ack drift on `queue`.
-    pub fn drift_licence(&self, queue: &str) -> OwnQueue {
-        self.plain_queue(self.about("drift", queue))
+    /// An exclusive queue, held by whoever changes the applied state or the broker.
+    pub fn lock(&self) -> String {
+        self.of("lock")
+    }
+
+    /// What the exclusive queue that shows a running replica starts with.
+    pub fn presence_prefix(&self) -> String {
+        self.of("replica.")
     }
 
     /// An exclusive queue, held by the one replica that takes a share or an ordered queue.
-    pub fn lease(&self, queue: &str) -> OwnQueue {
+    pub fn lease(&self, queue: &str) -> QueueInfo {
         self.plain_queue(self.about("lease", queue))
     }
 
     /// A classic queue that dead-letters nowhere, whatever the user's policies say.
-    pub fn plain_queue(&self, name: String) -> OwnQueue {
+    pub fn plain_queue(&self, name: String) -> QueueInfo {
         queue(name, json!({"x-queue-type": "classic", "x-dead-letter-exchange": self.shed()}))
     }
 
@@ -88,28 +90,26 @@ impl Names {
         format!("{}.{id}", self.about(if side == Side::Live { "live" } else { "mirror" }, exchange))
     }
 
-    pub fn parking_queue(&self) -> OwnQueue {
+    pub fn parking_queue(&self) -> QueueInfo {
         queue(self.parked(), json!({"x-queue-type": "quorum", "x-delivery-limit": NO_DELIVERY_LIMIT}))
     }
 
-    /// A live tap is unbounded and replicated. A mirror tap is classic, because only there does the
-    /// `drop-head` argument beat a `reject-publish` policy.
-    pub fn tap_queue(&self, name: &str, bound: Option<MirrorBound>, ordered: bool) -> OwnQueue {
-        let mut tap = match bound {
-            None => self.parking_queue(),
-            Some(_) => self.plain_queue(String::new()),
-        };
+    /// A live tap is unbounded. A mirror tap is classic unless it must be `replicated`, because only
+    /// there does the `drop-head` argument beat a `reject-publish` policy.
+    pub fn tap_queue(&self, name: &str, bound: Option<MirrorBound>, replicated: bool, ordered: bool) -> QueueInfo {
+        let mut tap = if replicated { self.parking_queue() } else { self.plain_queue(String::new()) };
         let mut set = |key: &str, value| tap.arguments.insert(key.into(), value);
         if let Some(bound) = bound {
             set("x-max-length", json!(bound.max_messages));
             set("x-max-length-bytes", json!(bound.max_bytes));
             set("x-overflow", json!("drop-head"));
+            set("x-dead-letter-exchange", json!(self.shed()));
         } else {
             set("x-dead-letter-exchange", json!(self.parked()));
         }
         if ordered {
             set("x-single-active-consumer", json!(true));
         }
-        OwnQueue { name: name.into(), ..tap }
+        QueueInfo { name: name.into(), ..tap }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Finding, Resources};
+use super::{finding::Finding, resources::Resources};
 use crate::mapping::{Layout, Stage};
 
 const FILTERS_PER_TOPIC: usize = 200;

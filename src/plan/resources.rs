@@ -9,7 +9,6 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
-use super::Tap;
 use crate::{
     contract::SQS_MAX_BYTES,
     mapping::{Exchange, Layout, Paths, Queue, Side, Stage},
@@ -18,6 +17,9 @@ use crate::{
 
 /// Marks the statement of a queue policy that is hopgate's. Others are left alone.
 pub const STATEMENT_ID: &str = "hopgate";
+
+/// A subscription's topic and SQS queue.
+pub type Ends = (String, String);
 
 /// Where the resources are.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,8 +136,7 @@ impl SubscriptionSpec {
 pub struct Resources {
     pub topics: BTreeMap<String, TopicSpec>,
     pub queues: BTreeMap<String, QueueSpec>,
-    /// By topic and queue.
-    pub subscriptions: BTreeMap<(String, String), SubscriptionSpec>,
+    pub subscriptions: BTreeMap<Ends, SubscriptionSpec>,
 }
 
 impl Resources {
@@ -170,19 +171,8 @@ impl Resources {
         resources
     }
 
-    /// Keeps the way open for what taps still hold from an earlier layout.
-    pub fn allow(&mut self, taps: &[Tap]) {
-        for (tap, member) in taps.iter().flat_map(|tap| tap.members.iter().map(move |member| (tap, member))) {
-            let dead_letters =
-                self.queues.get(&member.sqs_name).and_then(|queue| queue.redrive.clone()).map(|(name, _)| name);
-            for name in dead_letters.iter().chain([&member.sqs_name]) {
-                self.queues.get_mut(name).map(|queue| queue.topics.insert(tap.topic.clone()));
-            }
-        }
-    }
-
     /// The queue policy names its topics from the start, since a change to it takes a minute.
-    fn add_queue(
+    pub(super) fn add_queue(
         &mut self,
         [name, dead_letters]: [String; 2],
         queue: &Queue,

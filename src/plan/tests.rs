@@ -1,19 +1,19 @@
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use serde_json::json;
 
 use super::*;
 use crate::{
-    mapping::{Kind, tests::layout},
+    mapping::{ExchangeKind, MirrorBound, tests::layout},
     message::Message,
     routing::{Numbers, Router, Rule},
-    topology::Definitions,
+    topology::{Definitions, Topology},
 };
 
 /// Exchanges with their type, alternate and bindings, routing as RabbitMQ does.
 #[derive(Default)]
 struct Model {
-    exchanges: HashMap<String, (Kind, String)>,
+    exchanges: HashMap<String, (ExchangeKind, String)>,
     bindings: Vec<(String, String, Rule)>,
 }
 
@@ -21,7 +21,11 @@ impl Model {
     /// Makes the change one binding at a time, and calls `check` after each.
     fn perform(&mut self, op: &Op, check: &mut dyn FnMut(&Self)) {
         match op.clone() {
-            Op::DeclareExchange { name, kind, alternate } => _ = self.exchanges.insert(name, (kind, alternate)),
+            Op::DeclareExchange(exchange) => {
+                let alternate = exchange.arguments["alternate-exchange"].as_str().unwrap().into();
+                self.exchanges.insert(exchange.name, (exchange.kind.parse().unwrap(), alternate));
+            }
+            Op::DeclareQueue(_) | Op::DeleteQueue(_) => unreachable!("a switch's own ops leave queues alone"),
             Op::DeleteExchange(name) => {
                 self.exchanges.remove(&name);
                 self.bindings.retain(|(source, destination, _)| *source != name && *destination != name);
@@ -86,8 +90,10 @@ fn at_every_moment_of_a_switch_a_message_goes_one_way() {
         };
         let (before, after) = (End::new("old", &rules()), End::new("new", &rules()));
         let routing = |end: &End| {
-            let mut model =
-                Model { exchanges: [("x".into(), (Kind::Topic, "unrouted".into()))].into(), ..Model::default() };
+            let mut model = Model {
+                exchanges: [("x".into(), (ExchangeKind::Topic, "unrouted".into()))].into(),
+                ..Model::default()
+            };
             model.perform(&Op::BindQueue { source: "x".into(), end: end.clone() }, &mut |_| ());
             model
         };
@@ -95,7 +101,7 @@ fn at_every_moment_of_a_switch_a_message_goes_one_way() {
         let switch = Switch {
             id: 1,
             exchange: "x".into(),
-            kind: Kind::Topic,
+            kind: ExchangeKind::Topic,
             before: vec![before],
             after: vec![after],
             done: 0,
@@ -104,59 +110,93 @@ fn at_every_moment_of_a_switch_a_message_goes_one_way() {
         let mut check = |now: &Model| {
             assert!(keys.iter().all(|key| [old.route(key), new.route(key)].contains(&now.route(key))), "{switch:?}")
         };
-        switch.steps(&names).concat().iter().for_each(|op| model.perform(op, &mut check));
+        switch
+            .remaining()
+            .iter()
+            .flat_map(|step| switch.ops(*step, &names))
+            .for_each(|op| model.perform(&op, &mut check));
         assert!(keys.iter().all(|key| model.route(key) == new.route(key)) && model.exchanges.len() == 1);
     }
 }
 
 const MAPPING: &str = "exchanges: {x: {type: topic}}\nqueues: {q: {stage: 100%, bindings: [{exchange: x, key: k}]}}";
 
-/// The refusals of a handover this many seconds after the subscription was made.
-fn handover(age: u64, version: &str, arguments: serde_json::Value) -> Vec<String> {
-    let export = json!({
-        "rabbitmq_version": version,
+/// A broker with the queue of `MAPPING`, and with these keys of the queue and of the export replaced.
+fn broker(queue: serde_json::Value, rest: serde_json::Value) -> Topology {
+    let mut export = json!({
+        "rabbitmq_version": "4.2.5",
         "exchanges": [{"name": "x", "type": "topic"}],
-        "queues": [{"name": "q", "arguments": arguments}],
+        "queues": [{"name": "q"}],
         "bindings": [{"source": "x", "destination": "q", "routing_key": "k"}],
     });
-    let topology = serde_json::from_value::<Definitions>(export).unwrap().topology("/");
-    let applied = Applied {
-        layout: layout(MAPPING),
-        subscribed: [("x".into(), [("q".into(), 1000)].into())].into(),
-        ..Applied::default()
-    };
-    let (names, unexplained) = (&Names::default(), &BTreeSet::new());
+    export["queues"][0].as_object_mut().unwrap().extend(queue.as_object().unwrap().clone());
+    export.as_object_mut().unwrap().extend(rest.as_object().unwrap().clone());
+    serde_json::from_value::<Definitions>(export).unwrap().topology("/")
+}
+
+/// The remedies for the refusals of a handover, this many seconds after the subscription was made.
+fn handover(age: u64, topology: &Topology, filter: Option<&str>) -> Vec<String> {
+    let (mut state, wanted) = (Snapshot::default(), layout(&MAPPING.replace("100%", "sqs")));
+    let (ends, resources) = (("x".to_owned(), "q".to_owned()), Resources::of(&wanted, &[]));
+    state.applied.layout = layout(MAPPING);
+    state.applied.subscribed.set(&ends, 1000);
+    let filter = filter.map_or(json!(resources.subscriptions[&ends].filter).to_string(), Into::into);
+    let subscription = FoundSubscription { arn: String::new(), attributes: [("FilterPolicy".into(), filter)].into() };
     let seen = Seen {
-        names,
-        applied: &applied,
-        topology: &topology,
+        names: &Names::default(),
+        state: &state,
+        topology,
+        dead_taps: &BTreeSet::new(),
+        account: &Account::default(),
+        found: &Found { subscriptions: [(ends, subscription)].into(), ..Found::default() },
         gateways: 1,
-        unexplained,
         filter_delay: 900,
         now: 1000 + age,
     };
-    let plan = Plan::new(&layout(&MAPPING.replace("100%", "sqs")), MirrorBound::default(), &seen);
-    plan.refusals.into_iter().map(|refusal| refusal.remedy).collect()
+    let wanted = Wanted {
+        layout: &wanted,
+        resources: &resources,
+        mirror_bound: MirrorBound::default(),
+        provision: true,
+        reach: Reach::Everything,
+    };
+    Plan::new(&wanted, &seen).refusals.into_iter().map(|refusal| refusal.remedy).collect()
 }
 
 #[test]
-fn a_handover_waits_for_the_filter() {
-    assert!(handover(61, "4.2.5", json!({}))[0].contains("in 14 minutes"));
-    assert_eq!(handover(900, "4.2.5", json!({})), [""; 0]);
+fn a_handover_waits_for_a_new_or_changed_filter() {
+    let topology = broker(json!({}), json!({}));
+    assert!(handover(61, &topology, None)[0].contains("in 14 minutes"));
+    assert_eq!(handover(900, &topology, None), [""; 0]);
+    assert!(handover(900, &topology, Some(r#"{"a": ["b"]}"#))[0].contains("in 15 minutes"));
 }
 
 #[test]
-fn the_delivery_limit_depends_on_the_version() {
+fn without_a_report_the_delivery_limit_depends_on_the_version() {
     let refused = |version, limit: Option<i64>| {
-        let arguments = limit.map_or(
-            json!({"x-queue-type": "quorum"}),
-            |limit| json!({"x-queue-type": "quorum", "x-delivery-limit": limit}),
-        );
-        !handover(900, version, arguments).is_empty()
+        let queue = json!({"arguments": {"x-queue-type": "quorum", "x-delivery-limit": limit}});
+        !handover(900, &broker(queue, json!({"rabbitmq_version": version})), None).is_empty()
     };
     assert!(refused("4.2.5", None) && !refused("3.13.7", None));
     assert!(!refused("4.2.5", Some(-1)) && refused("3.13.7", Some(-1)));
     assert!(refused("3.13.7", Some(50)) && !refused("3.8.19", Some(i32::MAX.into())));
+}
+
+#[test]
+fn the_brokers_report_beats_the_model_of_its_policies() {
+    let lifted =
+        json!({"policies": [{"name": "p", "pattern": "", "definition": {"delivery-limit": -1, "new-key": 1}}]});
+    let reporting = |limit| json!({"type": "quorum", "effective_policy_definition": {}, "delivery_limit": limit});
+    let remedies = handover(900, &broker(reporting(json!(20)), lifted), None);
+    assert!(remedies[0].contains("--priority 1") && !remedies[0].contains("new-key"), "{remedies:?}");
+    assert_eq!(handover(900, &broker(reporting(json!("unlimited")), json!({})), None), [""; 0]);
+}
+
+#[test]
+fn a_policy_that_delays_returned_messages_is_kept_off_taps() {
+    let delaying =
+        json!({"policies": [{"name": "p", "pattern": "^hopgate", "definition": {"delayed-retry-type": "all"}}]});
+    assert!(handover(900, &broker(json!({}), delaying), None)[0].starts_with("exempt hopgate's queues"));
 }
 
 #[test]
@@ -173,7 +213,10 @@ fn only_early_quorum_queues_repeat_on_a_cancel() {
 
 #[test]
 fn a_state_of_format_one_opens_whole() {
-    let stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
+    let mut stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
     let applied: Applied = serde_json::from_value(stored.clone()).unwrap();
+    // The gateway now asks the broker for this.
+    stored["queues"]["q"].as_object_mut().unwrap().remove("delivery_limit");
+    assert_eq!(applied.switches[0].remaining()[0], SwitchStep::Turn);
     assert_eq!(json!(applied), stored);
 }

@@ -1,113 +1,111 @@
-//! Declaring, binding and deleting.
+//! Declaring, binding and deleting, and asking a queue how it is.
 
 use std::{collections::HashSet, sync::Arc};
 
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use lapin::{
-    Channel, ExchangeKind,
-    options::{ExchangeDeclareOptions, QueueDeclareOptions, QueueDeleteOptions},
+    Channel,
+    options::{ExchangeDeclareOptions, QueueDeclareOptions},
     protocol::AMQPSoftError,
 };
-use serde_json::json;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::{
-    Inlet, Link, Management,
-    connect::{is_missing, refused_as},
+    connect::{Connector, Link, is_missing, refused_as},
+    consume::{Consumer, Counts, Inlet},
     convert::{arguments, short},
+    management::Management,
 };
 use crate::{
-    mapping::Kind,
-    plan::{Bind, End, Names, Op, OwnQueue},
-    topology::{Arguments, BindingInfo},
+    mapping::ExchangeKind,
+    plan::{Bind, End, Names, Op},
+    topology::{BindingInfo, ExchangeInfo, QueueInfo},
 };
 
-/// The broker's own answer, with no lag.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Counts {
-    pub ready: u64,
-    pub consumers: u64,
-}
+const HOLDER: &str = "x-hopgate-holder";
 
-/// Held by whoever changes the applied state. The broker frees it if the holder dies.
-pub struct Lock(Inlet);
+/// Held by whoever changes the applied state or the broker. The broker frees it if the holder dies.
+pub struct Lock {
+    inlet: Inlet,
+    /// The broker does not keep apart those who share a connection.
+    _in_this_process: OwnedMutexGuard<()>,
+}
 
 impl Lock {
     pub fn is_held(&self) -> bool {
-        self.0.is_open()
+        self.inlet.is_open()
     }
 
     pub async fn release(self) {
-        self.0.close().await;
+        self.inlet.close().await;
     }
 }
 
 pub struct Admin {
     pub link: Arc<Link>,
+    connector: Arc<Connector>,
+    /// Consuming a dead quorum queue ends the connection, so that is risked on one of its own.
+    witnesses: Arc<Link>,
     management: Arc<Management>,
+    lock: Arc<Mutex<()>>,
 }
 
 impl Admin {
-    pub fn new(link: Link, management: Arc<Management>) -> Self {
-        Self { link: Arc::new(link), management }
+    pub fn new(connector: &Arc<Connector>, management: Arc<Management>) -> Self {
+        let [link, witnesses] = ["control", "witness"].map(|purpose| Arc::new(Link::new(connector, purpose)));
+        Self { link, connector: connector.clone(), witnesses, management, lock: Arc::default() }
     }
 
     /// Each request has a channel to itself, since a refusal closes it.
     async fn request<T, F: Future<Output = lapin::Result<T>>>(
         &self,
         request: impl FnOnce(Channel) -> F,
-    ) -> anyhow::Result<T> {
-        self.link.timed(request(self.link.channel().await?)).await
+    ) -> anyhow::Result<()> {
+        self.link.timed(request(self.link.channel(None).await?)).await.map(drop)
     }
 
     pub async fn inlet(&self) -> anyhow::Result<Inlet> {
         Inlet::open(&self.link).await
     }
 
-    pub async fn lock(&self, names: &Names) -> anyhow::Result<Option<Lock>> {
-        let inlet = self.inlet().await?;
-        Ok(inlet.lock(&names.plain_queue(names.of("lock"))).await?.then_some(Lock(inlet)))
+    /// `None` if someone else has it. `purpose` tells others who holds it.
+    pub async fn try_lock(&self, names: &Names, purpose: &str) -> anyhow::Result<Option<Lock>> {
+        let Ok(_in_this_process) = self.lock.clone().try_lock_owned() else { return Ok(None) };
+        let (inlet, mut queue) = (self.inlet().await?, names.plain_queue(names.lock()));
+        queue.arguments.insert(
+            HOLDER.into(),
+            format!("{purpose} (process {} on {})", std::process::id(), crate::host_name()).into(),
+        );
+        Ok(inlet.lock(&queue).await?.then_some(Lock { inlet, _in_this_process }))
     }
 
-    pub async fn declare_queue(&self, queue: &OwnQueue) -> anyhow::Result<()> {
+    pub async fn lock_holder(&self, names: &Names) -> String {
+        let queue = self.management.queue(&names.lock()).await.ok().flatten();
+        let holder = queue.and_then(|queue| Some(crate::printable(queue.arguments.get(HOLDER)?.as_str()?)));
+        holder.unwrap_or_else(|| "another hopgate command".into())
+    }
+
+    async fn declare_queue(&self, queue: &QueueInfo) -> anyhow::Result<()> {
         let (name, arguments) = (short(&queue.name)?, arguments(&queue.arguments)?);
-        let options = QueueDeclareOptions { durable: true, ..Default::default() };
+        let options =
+            QueueDeclareOptions { durable: queue.durable, auto_delete: queue.auto_delete, ..Default::default() };
         let declared = self.request(async |channel| channel.queue_declare(name, options, arguments).await).await;
-        declared.map(drop).with_context(|| format!("cannot declare the queue {}", queue.name))
+        declared.with_context(|| format!("cannot declare the queue {}", queue.name))
     }
 
-    /// Naming itself as `alternate` keeps a user's alternate-exchange policy off an exchange.
-    pub async fn declare_exchange(
-        &self,
-        name: &str,
-        kind: &Kind,
-        alternate: &str,
-        internal: bool,
-    ) -> anyhow::Result<()> {
-        let arguments = arguments(&Arguments::from_iter([("alternate-exchange".into(), json!(alternate))]))?;
-        let (exchange, kind) = (short(name)?, ExchangeKind::Custom(kind.to_string()));
-        let options = ExchangeDeclareOptions { durable: true, internal, ..Default::default() };
+    async fn declare_exchange(&self, exchange: &ExchangeInfo) -> anyhow::Result<()> {
+        let &ExchangeInfo { durable, auto_delete, internal, .. } = exchange;
+        let (name, arguments) = (short(&exchange.name)?, arguments(&exchange.arguments)?);
+        let kind = lapin::ExchangeKind::Custom(exchange.kind.clone());
+        let options = ExchangeDeclareOptions { durable, auto_delete, internal, ..Default::default() };
         let declared =
-            self.request(async |channel| channel.exchange_declare(exchange, kind, options, arguments).await).await;
-        declared.with_context(|| format!("cannot declare the exchange {name}"))
-    }
-
-    pub async fn delete_exchange(&self, name: &str) -> anyhow::Result<()> {
-        let name = short(name)?;
-        self.request(async |channel| channel.exchange_delete(name, Default::default()).await).await
-    }
-
-    /// With `if_unused`, which only classic queues allow, false means that it has a consumer.
-    pub async fn delete_queue(&self, name: &str, if_unused: bool) -> anyhow::Result<bool> {
-        let (name, options) = (short(name)?, QueueDeleteOptions { if_unused, ..Default::default() });
-        match self.request(async |channel| channel.queue_delete(name, options).await).await {
-            Err(error) if refused_as(&error, AMQPSoftError::PRECONDITIONFAILED) => Ok(false),
-            result => result.map(|_| true),
-        }
+            self.request(async |channel| channel.exchange_declare(name, kind, options, arguments).await).await;
+        declared.with_context(|| format!("cannot declare the exchange {}", exchange.name))
     }
 
     pub async fn bind(&self, source: &str, destination: &str, to_exchange: bool, binds: &[Bind]) -> anyhow::Result<()> {
-        let channel = self.link.channel().await?;
+        let channel = self.link.channel(None).await?;
         for bind in binds {
             let (from, to, key, arguments) =
                 (short(source)?, short(destination)?, short(&bind.key)?, arguments(&bind.arguments)?);
@@ -126,7 +124,7 @@ impl Admin {
         deletions.buffer_unordered(8).try_collect().await
     }
 
-    async fn unbind_end(&self, source: &str, kind: &Kind, end: &End) -> anyhow::Result<()> {
+    async fn unbind_end(&self, source: &str, kind: &ExchangeKind, end: &End) -> anyhow::Result<()> {
         let meant: HashSet<_> = end.binds.iter().flat_map(|bind| bind.rule(kind)).collect();
         let mut bindings = self.management.bindings_between(source, &end.queue, false).await?;
         bindings.retain(|binding| binding.rule(kind).is_ok_and(|rule| meant.contains(&rule)));
@@ -134,16 +132,25 @@ impl Admin {
     }
 
     pub async fn perform(&self, op: &Op) -> anyhow::Result<()> {
-        match op {
-            Op::DeclareExchange { name, kind, alternate } => self.declare_exchange(name, kind, alternate, true).await,
-            Op::DeleteExchange(name) => self.delete_exchange(name).await,
+        let result = match op {
+            Op::DeclareExchange(exchange) => self.declare_exchange(exchange).await,
+            Op::DeclareQueue(queue) => self.declare_queue(queue).await,
+            Op::DeleteExchange(name) => {
+                let name = short(name)?;
+                self.request(async |channel| channel.exchange_delete(name, Default::default()).await).await
+            }
+            Op::DeleteQueue(name) => {
+                let name = short(name)?;
+                self.request(async |channel| channel.queue_delete(name, Default::default()).await).await
+            }
             Op::BindQueue { source, end } => self.bind(source, &end.queue, false, &end.binds).await,
             Op::UnbindQueue { source, kind, end } => self.unbind_end(source, kind, end).await,
             Op::BindExchange { source, destination, binds } => self.bind(source, destination, true, binds).await,
             Op::UnbindExchange { source, destination } => {
                 self.unbind(self.management.bindings_between(source, destination, true).await?).await
             }
-        }
+        };
+        result.or_else(|error| if is_missing(&error) { Ok(()) } else { Err(error) })
     }
 
     /// `None` if there is no such queue.
@@ -162,22 +169,49 @@ impl Admin {
         }
     }
 
+    /// A consumer on the queue, which only a queue that works can give. `None` if it does not.
+    async fn witness(&self, queue: &str) -> anyhow::Result<Option<(Inlet, Consumer)>> {
+        let attach = async |inlet: Inlet| inlet.consume(queue, 1, false).await.map(|consumer| (inlet, consumer));
+        if let Ok(inlet) = Inlet::open(&self.witnesses).await
+            && let Ok(attached) = attach(inlet).await
+        {
+            return Ok(Some(attached));
+        }
+        // It may have been another queue that ended the shared connection.
+        match attach(Inlet::open(&Arc::new(Link::new(&self.connector, "witness"))).await?).await {
+            Err(error) if refused_as(&error, AMQPSoftError::ACCESSREFUSED) => Err(error),
+            attached => Ok(attached.ok()),
+        }
+    }
+
+    /// Whether the queue exists and works.
+    pub async fn answers(&self, queue: &str) -> anyhow::Result<bool> {
+        match self.inlet().await?.counts(queue).await {
+            Err(error) if refused_as(&error, AMQPSoftError::NOTFOUND) => return Ok(false),
+            counts if *counts.as_ref().unwrap_or(&Counts::default()) != Counts::default() => return Ok(true),
+            _ => {}
+        }
+        let Some((inlet, _)) = self.witness(queue).await? else { return Ok(false) };
+        inlet.close().await;
+        Ok(true)
+    }
+
     /// Whether the queue is gone, or has nothing ready and no consumer that could hold something.
-    ///
-    /// A quorum queue that is slow to answer reports zeros. So this attaches a consumer, and
-    /// believes only an answer that counts it.
+    /// Zeros are believed only from an answer that counts a witness.
     pub(super) async fn is_drained(&self, queue: &str) -> anyhow::Result<bool> {
         match self.counts(queue).await? {
             None => return Ok(true),
             Some(counts) if counts != Counts::default() => return Ok(false),
             Some(_) => {}
         }
-        let inlet = self.inlet().await?;
-        let mut witness = inlet.consume(queue, 1, false).await?;
-        let alone = inlet.counts(queue).await? == Counts { ready: 0, consumers: 1 };
-        inlet.cancel(witness.tag()).await?;
-        let drained = alone && witness.next().await?.is_none();
+        let Some((inlet, witness)) = self.witness(queue).await? else { return Ok(false) };
+        let is_alone = async {
+            let counts = inlet.counts(queue).await?;
+            inlet.cancel(witness).await?;
+            anyhow::Ok(counts == Counts { ready: 0, consumers: 1 } && inlet.arrived().await.is_none())
+        };
+        let is_drained = is_alone.await.unwrap_or(false);
         inlet.close().await;
-        Ok(drained)
+        Ok(is_drained)
     }
 }

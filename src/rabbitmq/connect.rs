@@ -17,14 +17,17 @@ use lapin::{
     tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig},
     uri::AMQPUri,
 };
-use tokio::{runtime::Handle, sync::Mutex};
-
-use super::{
-    Buffered,
-    socket::{Inbox, Inboxes, Socket, SocketReactor},
+use tokio::{
+    runtime::Handle,
+    sync::{Mutex, mpsc::UnboundedSender},
+    time::sleep,
 };
-use crate::mapping::RabbitMq;
 
+use super::socket::{BackPressure, Inboxes, Socket, SocketReactor};
+use crate::{flow::Meter, mapping::RabbitMq, message::Delivery, problem::Problem};
+
+/// A reply that takes longer than this may be stuck behind deliveries.
+const OVERDUE: Duration = Duration::from_secs(3);
 /// Seconds. A dead peer is noticed after two of them are missed.
 const HEARTBEAT: u16 = 10;
 
@@ -69,11 +72,11 @@ impl Connector {
         &self.pems
     }
 
-    async fn connect(&self, purpose: &str, buffered: Option<Arc<Buffered>>) -> anyhow::Result<Connected> {
+    async fn connect(&self, purpose: &str, pressure: Option<BackPressure>) -> anyhow::Result<Connected> {
         let (first, mut failures) = (self.preferred.load(Relaxed), Vec::new());
         for at in (first..self.nodes.len()).chain(0..first) {
             let node = &self.nodes[at];
-            let why = match tokio::time::timeout(self.timeout, self.open(node.clone(), purpose, buffered.clone())).await
+            let why = match tokio::time::timeout(self.timeout, self.open(node.clone(), purpose, pressure.clone())).await
             {
                 Ok(Ok(connection)) => {
                     self.preferred.store(at, Relaxed);
@@ -84,18 +87,11 @@ impl Connector {
             };
             failures.push(format!("{}:{} ({why})", node.authority.host, node.authority.port));
         }
-        Err(anyhow!(
-            "cannot connect to RabbitMQ at {}\nhelp: check the host, port, user, password and virtual host in rabbitmq.url",
-            failures.join(" or ")
-        ))
+        let cause = format!("cannot connect to RabbitMQ at {}", failures.join(" or "));
+        Err(Problem::new(cause, "check the host, port, user, password and virtual host in rabbitmq.url").into())
     }
 
-    async fn open(
-        &self,
-        mut node: AMQPUri,
-        purpose: &str,
-        buffered: Option<Arc<Buffered>>,
-    ) -> lapin::Result<Connected> {
+    async fn open(&self, mut node: AMQPUri, purpose: &str, pressure: Option<BackPressure>) -> lapin::Result<Connected> {
         node.query.heartbeat.get_or_insert(HEARTBEAT);
         let tls = OwnedTLSConfig {
             identity: self.pems.identity.clone().map(|(pem, key)| OwnedIdentity::PKCS8 { pem, key }),
@@ -107,63 +103,103 @@ impl Connector {
         let for_socket = inboxes.clone();
         let connect = async move |node: AMQPUri, _| {
             let stream = node.connect_with_config_async(tls.as_ref(), &plain).await?;
-            Ok(AsyncTcpStream::Plain(Socket::new(stream, &handle, for_socket.clone(), buffered.clone())))
+            Ok(AsyncTcpStream::Plain(Socket::new(stream, &handle, for_socket.clone(), pressure.clone())))
         };
         let properties = ConnectionProperties::default().with_connection_name(format!("hopgate {purpose}").into());
         Ok(Connected { connection: Connection::connector(node, ours, connect, properties).await?.into(), inboxes })
     }
 }
 
-/// A connection that is made on first use, and made again when it has failed.
+/// Connections for one purpose. One is made on first use, another when it has failed, and more
+/// whenever the broker's `channel_max` leaves no room for a channel.
 pub struct Link {
     connector: Arc<Connector>,
     purpose: &'static str,
-    buffered: Option<Arc<Buffered>>,
-    connected: Mutex<Option<Connected>>,
+    pressure: Option<BackPressure>,
+    connections: Mutex<Vec<Connected>>,
 }
 
 impl Link {
-    pub fn new(connector: &Arc<Connector>, purpose: &'static str, buffered: Option<Arc<Buffered>>) -> Self {
-        Self { connector: connector.clone(), purpose, buffered, connected: Mutex::default() }
+    pub fn new(connector: &Arc<Connector>, purpose: &'static str) -> Self {
+        Self { connector: connector.clone(), purpose, pressure: None, connections: Mutex::default() }
     }
 
-    async fn connected(&self) -> anyhow::Result<Connected> {
-        let mut slot = self.connected.lock().await;
-        match slot.as_ref().filter(|connected| connected.connection.status().connected()) {
-            Some(connected) => Ok(connected.clone()),
-            None => Ok(slot.insert(self.connector.connect(self.purpose, self.buffered.clone()).await?).clone()),
+    /// For deliveries, which are read more slowly while `buffer` is full.
+    pub fn for_consuming(connector: &Arc<Connector>, buffer: Arc<Meter>) -> Self {
+        Self {
+            pressure: Some(BackPressure { buffer, overdue_replies: Meter::new(1) }),
+            ..Self::new(connector, "consumer")
         }
     }
 
+    /// The first connection that is not among the full ones.
+    async fn connected(&self, full: &[Arc<Connection>]) -> anyhow::Result<Connected> {
+        let mut connections = self.connections.lock().await;
+        connections.retain(|known| known.connection.status().connected());
+        if let Some(known) =
+            connections.iter().find(|known| !full.iter().any(|full| Arc::ptr_eq(full, &known.connection)))
+        {
+            return Ok(known.clone());
+        }
+        let new = self.connector.connect(self.purpose, self.pressure.clone()).await?;
+        connections.push(new.clone());
+        Ok(new)
+    }
+
     pub async fn connection(&self) -> anyhow::Result<Arc<Connection>> {
-        Ok(self.connected().await?.connection)
+        Ok(self.connected(&[]).await?.connection)
     }
 
-    pub async fn channel(&self) -> anyhow::Result<Channel> {
-        self.timed(self.connection().await?.create_channel()).await
+    /// Whether the broker has stopped reading from a connection, as it does during an alarm.
+    pub fn is_blocked(&self) -> bool {
+        self.connections.try_lock().is_ok_and(|all| {
+            all.iter().any(|known| known.connection.status().blocked() && known.connection.status().connected())
+        })
     }
 
-    /// A channel, and everything that is delivered on it.
-    pub async fn channel_to_read(&self) -> anyhow::Result<(Channel, Inbox)> {
-        let Connected { connection, inboxes } = self.connected().await?;
-        let channel = self.timed(connection.create_channel()).await?;
-        let inbox = inboxes.open(channel.id());
-        Ok((channel, inbox))
+    /// A channel. What is delivered on it goes to `inbox`.
+    pub async fn channel(&self, inbox: Option<UnboundedSender<Delivery>>) -> anyhow::Result<Channel> {
+        let mut full = Vec::new();
+        loop {
+            let Connected { connection, inboxes } = self.connected(&full).await?;
+            match self.timed(connection.create_channel()).await {
+                Err(error) if matches!(kind_of(&error), Some(ErrorKind::ChannelsLimitReached)) => full.push(connection),
+                result => {
+                    return result
+                        .inspect(|channel| inbox.into_iter().for_each(|inbox| inboxes.open(channel.id(), inbox)));
+                }
+            }
+        }
     }
 
-    /// Bounds one request to the broker.
+    /// Bounds one request to the broker. The time during an alarm does not count: a publish that was
+    /// given up then would still arrive, and be repeated by the next try.
     pub async fn timed<T>(&self, request: impl Future<Output = lapin::Result<T>>) -> anyhow::Result<T> {
         // Declaring a quorum queue takes an election, and a loaded broker is slow with it.
         let limit = self.connector.timeout * 3;
-        Ok(tokio::time::timeout(limit, request)
-            .await
-            .map_err(|_| anyhow!("RabbitMQ did not answer in {limit:?}"))??)
+        let give_up = async {
+            sleep(OVERDUE.min(limit)).await;
+            let _overdue = self.pressure.as_ref().map(|pressure| pressure.overdue_replies.hold(1));
+            let mut left = limit.saturating_sub(OVERDUE);
+            while !left.is_zero() {
+                sleep(OVERDUE.min(left)).await;
+                left = if self.is_blocked() { limit } else { left.saturating_sub(OVERDUE) };
+            }
+        };
+        tokio::select! {
+            biased;
+            reply = request => Ok(reply?),
+            () = give_up => Err(anyhow!("RabbitMQ did not answer in {limit:?}")),
+        }
     }
 }
 
+fn kind_of(error: &anyhow::Error) -> Option<&ErrorKind> {
+    error.downcast_ref::<lapin::Error>().map(lapin::Error::kind)
+}
+
 pub fn refused_as(error: &anyhow::Error, reason: AMQPSoftError) -> bool {
-    let kind = error.downcast_ref::<lapin::Error>().map(lapin::Error::kind);
-    matches!(kind, Some(ErrorKind::ProtocolError(error)) if *error.kind() == AMQPErrorKind::Soft(reason))
+    matches!(kind_of(error), Some(ErrorKind::ProtocolError(error)) if *error.kind() == AMQPErrorKind::Soft(reason))
 }
 
 /// Whether the broker said that the queue or exchange does not exist.

@@ -1,6 +1,9 @@
 //! Reading one queue on a channel of its own.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
 
 use futures_util::{StreamExt, stream::Fuse};
 use lapin::{
@@ -11,94 +14,108 @@ use lapin::{
 };
 use tokio::sync::{Mutex, mpsc};
 
-use super::{Counts, Delivery, Link, connect::refused_as, convert};
-use crate::{flow::Ack, plan::OwnQueue};
+use super::{
+    connect::{Link, is_missing, refused_as},
+    convert,
+};
+use crate::{flow::Ack, message::Delivery, topology::QueueInfo};
 
 /// Above any priority that an application is likely to give its consumers.
 const PRIORITY: i32 = 1_000_000;
+
+/// The broker's own answer, with no lag. A quorum queue that is slow or dead reports zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counts {
+    pub ready: u64,
+    pub consumers: u64,
+}
 
 /// A channel. Closing or dropping it returns every unacked delivery to its queue.
 pub struct Inlet {
     link: Arc<Link>,
     channel: Channel,
-    /// For all of its consumers, so that a cumulative ack covers nothing that was not seen.
+    /// Stays empty if the deliveries go elsewhere.
     inbox: Mutex<mpsc::UnboundedReceiver<Delivery>>,
-    feed: mpsc::WeakUnboundedSender<Delivery>,
     /// lapin cancels a consumer that is dropped. Until the channel closes, the queue would then show
     /// no consumer while deliveries are still unacked, and would give later ones to the next replica.
     attached: Mutex<Vec<lapin::Consumer>>,
+    /// How many times `consume` was called.
+    consumers: AtomicU32,
 }
 
-pub struct Consumer<'a> {
-    inlet: &'a Inlet,
-    /// It gets no deliveries, and only tells when the consumer has ended.
-    life: Fuse<lapin::Consumer>,
-}
+/// It gets no deliveries, and only tells when it has ended.
+pub struct Consumer(Fuse<lapin::Consumer>);
 
-impl Consumer<'_> {
-    /// `None` once either side has cancelled the consumer.
-    pub async fn next(&mut self) -> anyhow::Result<Option<Delivery>> {
-        let mut inbox = self.inlet.inbox.lock().await;
-        tokio::select! {
-            biased;
-            Some(delivery) = inbox.recv() => Ok(Some(delivery)),
-            ended = self.life.next() => {
-                ended.transpose()?;
-                Ok(inbox.try_recv().ok())
-            }
-        }
-    }
-
-    pub fn tag(&self) -> String {
-        self.life.get_ref().tag().into()
+impl Consumer {
+    /// Returns once either side has cancelled it, or fails with the channel.
+    pub async fn ended(&mut self) -> anyhow::Result<()> {
+        Ok(self.0.next().await.transpose().map(drop)?)
     }
 }
 
 impl Inlet {
     pub async fn open(link: &Arc<Link>) -> anyhow::Result<Self> {
-        let (channel, (inbox, feed)) = link.channel_to_read().await?;
-        Ok(Self { link: link.clone(), channel, inbox: inbox.into(), feed, attached: Mutex::default() })
+        let (sender, inbox) = mpsc::unbounded_channel();
+        Ok(Self { inbox: inbox.into(), ..Self::open_into(link, sender).await? })
+    }
+
+    /// The deliveries of all its consumers go to `inbox`, in the order of their tags.
+    pub async fn open_into(link: &Arc<Link>, inbox: mpsc::UnboundedSender<Delivery>) -> anyhow::Result<Self> {
+        let channel = link.channel(Some(inbox)).await?;
+        Ok(Self {
+            link: link.clone(),
+            channel,
+            inbox: mpsc::unbounded_channel().1.into(),
+            attached: Mutex::default(),
+            consumers: 0.into(),
+        })
     }
 
     pub fn is_open(&self) -> bool {
         self.channel.status().connected()
     }
 
-    /// Whether the broker delivered to a cancelled consumer, after which only a new channel can read.
-    pub fn is_cut_off(&self) -> bool {
-        self.feed.strong_count() == 0
+    /// With `first`, the queue gives this consumer everything that it has room for.
+    pub async fn consume(&self, queue: &str, prefetch: u16, first: bool) -> anyhow::Result<Consumer> {
+        self.consume_as(self.consumers.fetch_add(1, Relaxed) + 1, queue, prefetch, first).await
     }
 
-    /// With `first`, the queue gives this consumer everything that it has room for.
-    pub async fn consume(&self, queue: &str, prefetch: u16, first: bool) -> anyhow::Result<Consumer<'_>> {
+    /// `frames.rs` reads the number back from the consumer's tag.
+    async fn consume_as(&self, number: u32, queue: &str, prefetch: u16, first: bool) -> anyhow::Result<Consumer> {
         self.link.timed(self.channel.basic_qos(prefetch, Default::default())).await?;
         let mut arguments = FieldTable::default();
         if first {
             arguments.insert("x-priority".into(), AMQPValue::LongInt(PRIORITY));
         }
-        let tag = format!("hopgate.{:016x}", fastrand::u64(..));
+        let tag = format!("hopgate.{:016x}.{number}", fastrand::u64(..));
         let request =
             self.channel.basic_consume(convert::short(queue)?, tag.into(), BasicConsumeOptions::default(), arguments);
         let consumer = self.link.timed(request).await?;
         self.attached.lock().await.push(consumer.clone());
-        Ok(Consumer { inlet: self, life: consumer.fuse() })
+        Ok(Consumer(consumer.fuse()))
     }
 
-    /// Deliveries already on their way still come out of the consumer.
-    pub async fn cancel(&self, tag: String) -> anyhow::Result<()> {
-        self.link.timed(self.channel.basic_cancel(tag.as_str().into(), Default::default())).await?;
-        self.attached.lock().await.retain(|consumer| consumer.tag().as_str() != tag);
+    /// Deliveries that were on their way are in the inbox when this returns.
+    pub async fn cancel(&self, consumer: Consumer) -> anyhow::Result<()> {
+        let tag = consumer.0.get_ref().tag();
+        self.link.timed(self.channel.basic_cancel(tag.clone(), Default::default())).await?;
+        self.attached.lock().await.retain(|consumer| consumer.tag() != tag);
         Ok(())
     }
 
-    /// Drops the deliveries that were not read, and all later ones. They stay unacked.
-    pub async fn discard(&self) {
-        *self.inbox.lock().await = mpsc::unbounded_channel().1;
+    /// Waits for the next delivery.
+    pub async fn next(&self) -> Option<Delivery> {
+        self.inbox.lock().await.recv().await
+    }
+
+    /// The next delivery, if it has arrived.
+    pub async fn arrived(&self) -> Option<Delivery> {
+        self.inbox.lock().await.try_recv().ok()
     }
 
     pub async fn get(&self, queue: &str) -> anyhow::Result<Option<Delivery>> {
         self.link.timed(self.channel.basic_get(convert::short(queue)?, Default::default())).await?;
-        Ok(self.inbox.lock().await.try_recv().ok())
+        Ok(self.arrived().await)
     }
 
     /// Acks can overtake each other, so a caller sends one at a time.
@@ -115,7 +132,7 @@ impl Inlet {
 
     /// Declares a queue that only this connection can use, and that goes with its last consumer.
     /// False if another connection has it, which also closes this channel.
-    pub async fn declare_exclusive(&self, queue: &OwnQueue) -> anyhow::Result<bool> {
+    pub async fn declare_exclusive(&self, queue: &QueueInfo) -> anyhow::Result<bool> {
         let options = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
         let request =
             self.channel.queue_declare(convert::short(&queue.name)?, options, convert::arguments(&queue.arguments)?);
@@ -126,8 +143,15 @@ impl Inlet {
     }
 
     /// Takes a lock that lasts as long as this channel. False if another process has it.
-    pub async fn lock(&self, queue: &OwnQueue) -> anyhow::Result<bool> {
-        Ok(self.declare_exclusive(queue).await? && self.consume(&queue.name, 1, false).await.map(|_| true)?)
+    pub async fn lock(&self, queue: &QueueInfo) -> anyhow::Result<bool> {
+        if !self.declare_exclusive(queue).await? {
+            return Ok(false);
+        }
+        match self.consume_as(0, &queue.name, 1, false).await {
+            // This connection's last lock was still there, and has only now gone.
+            Err(error) if is_missing(&error) => Ok(false),
+            result => result.map(|_| true),
+        }
     }
 
     pub async fn bind(&self, queue: &str, exchange: &str) -> anyhow::Result<()> {

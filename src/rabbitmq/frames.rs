@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, io};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use crate::message::Raw;
+use crate::message::{Delivery, Raw};
 
 const METHOD_FRAME: u8 = 1;
 const HEADER_FRAME: u8 = 2;
@@ -17,24 +17,14 @@ const FRAME_END: u8 = 0xce;
 const MAX_FRAME: usize = 16 * 1024 * 1024;
 pub const HEARTBEAT: &[u8] = &[8, 0, 0, 0, 0, 0, 0, FRAME_END];
 const DELIVER: [u8; 4] = [0, 60, 0, 60];
-const CANCEL_OK: [u8; 4] = [0, 60, 0, 31];
 const GET_OK: [u8; 4] = [0, 60, 0, 71];
 /// Answers lapin's `basic.get`, once the message has been taken out.
 const GET_EMPTY: &[u8] = &[0, 60, 0, 72, 0];
 
-#[derive(Debug, PartialEq)]
-pub struct Delivery {
-    pub tag: u64,
-    pub redelivered: bool,
-    pub raw: Raw,
-}
-
 /// A channel's delivery whose frames are still arriving.
 #[derive(Default)]
 struct Partial {
-    /// The tag of the channel's last cancelled consumer, with its length.
-    cancelled: Vec<u8>,
-    is_stray: bool,
+    consumer: u32,
     tag: u64,
     redelivered: bool,
     answers_get: bool,
@@ -54,7 +44,8 @@ impl Partial {
         // Only `basic.deliver` has a consumer tag.
         let at = if self.answers_get { GET_OK.len() } else { after_text(DELIVER.len())? };
         let mut numbers = method.get(at..at + 9)?;
-        self.is_stray = !self.answers_get && method[DELIVER.len()..at] == self.cancelled;
+        let digits = method[DELIVER.len()..at].rsplit(|byte| *byte == b'.').next()?;
+        self.consumer = str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()).unwrap_or(0);
         (self.tag, self.redelivered) = (numbers.get_u64(), numbers.get_u8() & 1 != 0);
         self.address.extend_from_slice(method.get(at + 9..after_text(after_text(at + 9)?)?)?);
         Some(())
@@ -83,7 +74,12 @@ impl Partial {
         self.address.clear();
         let mut body = Bytes::from(std::mem::take(&mut self.bytes));
         let head = body.split_to(self.head_size);
-        Some(Delivery { tag: self.tag, redelivered: self.redelivered, raw: Raw { head, body } })
+        Some(Delivery {
+            tag: self.tag,
+            consumer: self.consumer,
+            redelivered: self.redelivered,
+            raw: Raw { head, body },
+        })
     }
 }
 
@@ -104,10 +100,7 @@ pub struct Sorter {
 impl Sorter {
     /// Takes bytes, however they are cut. Each finished delivery goes to `deliver` with its
     /// channel, and the whole frames that are for lapin are returned.
-    ///
-    /// A stray, which is a delivery to a consumer after its cancellation, is given as `None`,
-    /// since it may be a copy: see `repeats_on_cancel`.
-    pub fn push(&mut self, bytes: &[u8], mut deliver: impl FnMut(u16, Option<Delivery>)) -> io::Result<Bytes> {
+    pub fn push(&mut self, bytes: &[u8], mut deliver: impl FnMut(u16, Delivery)) -> io::Result<Bytes> {
         let foreign = || io::Error::new(io::ErrorKind::InvalidData, "the other end does not speak AMQP 0-9-1");
         let mut others = BytesMut::new();
         self.input.put_slice(bytes);
@@ -123,9 +116,6 @@ impl Sorter {
                 _ if *end != FRAME_END => None,
                 (_, true) if starts => partial.start(payload),
                 (_, true) => {
-                    if let Some(tag) = payload.strip_prefix(&CANCEL_OK).filter(|_| kind == METHOD_FRAME) {
-                        partial.cancelled = tag.into();
-                    }
                     put_frame(&mut others, kind, channel, payload);
                     Some(())
                 }
@@ -135,7 +125,7 @@ impl Sorter {
             };
             understood.ok_or_else(foreign)?;
             if let Some(delivery) = partial.finish() {
-                deliver(channel, (!partial.is_stray).then_some(delivery));
+                deliver(channel, delivery);
                 if partial.answers_get {
                     put_frame(&mut others, METHOD_FRAME, channel, GET_EMPTY);
                 }
@@ -156,7 +146,7 @@ mod tests {
         bytes
     }
 
-    const DELIVERED: &[u8] = b"\0\x3c\0\x3c\x01c\0\0\0\0\0\0\0\x07\x01\x01x\x02k\xff";
+    const DELIVERED: &[u8] = b"\0\x3c\0\x3c\x03c.2\0\0\0\0\0\0\0\x07\x01\x01x\x02k\xff";
     const GOT: &[u8] = b"\0\x3c\0\x47\0\0\0\0\0\0\0\x08\0\0\0\0\0\0\x09";
     const RETURNED: &[u8] = b"\0\x3c\0\x32\x01\x38\0\0\0";
     const HEADER: &[u8] = b"\0\x3c\0\0\0\0\0\0\0\0\0\x02\x04\0\x01\xff";
@@ -173,30 +163,18 @@ mod tests {
         .concat();
         let delivery = |tag, redelivered, head: &'static [u8], body: &'static str| Delivery {
             tag,
+            consumer: if redelivered { 2 } else { 0 },
             redelivered,
             raw: Raw { head: head.into(), body: body.into() },
         };
         for size in 1..=input.len() {
             let (mut sorter, mut taken, mut others) = (Sorter::default(), Vec::new(), Vec::new());
             for piece in input.chunks(size) {
-                others
-                    .extend(sorter.push(piece, |channel, delivery| taken.push((channel, delivery.unwrap()))).unwrap());
+                others.extend(sorter.push(piece, |channel, delivery| taken.push((channel, delivery))).unwrap());
             }
             let head = b"\x01x\x02k\xff\x04\0\x01\xff";
             assert_eq!(taken, [(5, delivery(7, true, head, "hi")), (4, delivery(8, false, b"\0\0\0\0", ""))]);
             assert_eq!(others, [returned.clone(), frames(&[(1, 4, GET_EMPTY)])].concat());
-        }
-    }
-
-    #[test]
-    fn only_a_delivery_to_the_channels_cancelled_consumer_is_a_stray() {
-        for (channel, cancel_ok, is_stray) in
-            [(5, b"\0\x3c\0\x1f\x01c", true), (5, b"\0\x3c\0\x1f\x01d", false), (6, b"\0\x3c\0\x1f\x01c", false)]
-        {
-            let (input, mut strays) =
-                (frames(&[(1, channel, cancel_ok), (1, 5, DELIVERED), (2, 5, NO_BODY)]), Vec::new());
-            let others = Sorter::default().push(&input, |_, delivery| strays.push(delivery.is_none())).unwrap();
-            assert_eq!((strays, others), (vec![is_stray], frames(&[(1, channel, cancel_ok)]).freeze()));
         }
     }
 

@@ -13,10 +13,12 @@ use super::connect::Pems;
 use crate::{
     flow::Deliveries,
     mapping::RabbitMq,
-    topology::{BindingInfo, Definitions, QueueInfo, Topology},
+    problem::Problem,
+    topology::{BindingInfo, Definitions, Nodes, QueueInfo, Topology},
 };
 
-const QUEUE_COLUMNS: &str = "name,type,auto_delete,exclusive,arguments,consumers,consumer_utilisation,messages_ready,messages_unacknowledged,message_bytes,message_stats";
+const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy,operator_policy,effective_policy_definition,\
+    delivery_limit,messages,consumers,consumer_utilisation,messages_ready,messages_unacknowledged,message_bytes,message_stats";
 /// Listing tens of thousands of bindings takes a broker much longer than connecting does.
 const READ_TIMEOUTS: u32 = 6;
 
@@ -101,18 +103,18 @@ impl Management {
             };
             match status {
                 StatusCode::NOT_FOUND => return Ok(None),
-                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail!(
-                    "the management API at {base} refused the user {user:?}: {}\nhelp: check the password, and give the user the management tag and access to the virtual host",
-                    reason()
-                ),
+                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail!(Problem::new(
+                    format!("the management API at {base} refused the user {user:?}: {}", reason()),
+                    "check the password, and that the user has the management tag and the documented permissions",
+                )),
                 _ if status.is_success() => return Ok(Some(body)),
                 _ => failures.push(format!("{base} ({status} for {}: {})", path[0], reason())),
             }
         }
-        bail!(
-            "the management API failed at {}\nhelp: enable the rabbitmq_management plugin with its statistics, and check rabbitmq.management_url",
-            failures.join(" or ")
-        )
+        bail!(Problem::new(
+            format!("the management API failed at {}", failures.join(" or ")),
+            "enable the rabbitmq_management plugin with its statistics, and check rabbitmq.management_url",
+        ))
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &[&str], columns: Option<&str>) -> anyhow::Result<Option<T>> {
@@ -123,11 +125,30 @@ impl Management {
 
     async fn list<T: DeserializeOwned>(&self, what: &str, columns: Option<&str>) -> anyhow::Result<Vec<T>> {
         let list = self.get(&[what, &self.vhost], columns).await?;
-        list.with_context(|| format!("the management API has no virtual host {:?}\nhelp: check the path of rabbitmq.url, and rabbitmq.management_url", self.vhost))
+        let cause = || format!("the management API has no virtual host {:?}", self.vhost);
+        list.ok_or_else(|| Problem::new(cause(), "check the path of rabbitmq.url, and rabbitmq.management_url").into())
     }
 
-    pub async fn queues(&self) -> anyhow::Result<Vec<QueueInfo>> {
+    async fn queues(&self) -> anyhow::Result<Vec<QueueInfo>> {
         self.list("queues", Some(QUEUE_COLUMNS)).await
+    }
+
+    pub async fn queue_names(&self) -> anyhow::Result<Vec<String>> {
+        Ok(self.list("queues", Some("name")).await?.into_iter().map(|queue: QueueInfo| queue.name).collect())
+    }
+
+    /// The cluster's nodes. Unlike `/api/nodes`, this list needs no monitoring tag.
+    pub async fn nodes(&self) -> anyhow::Result<Nodes> {
+        let vhosts: Vec<Json> = self.get(&["vhosts"], Some("name,cluster_state")).await?.unwrap_or_default();
+        let ours = vhosts.into_iter().find(|vhost| vhost["name"] == self.vhost);
+        Ok(ours.and_then(|mut vhost| serde_json::from_value(vhost["cluster_state"].take()).ok()).unwrap_or_default())
+    }
+
+    /// Changes whenever a binding or a queue comes or goes, and costs the broker much less than `topology`.
+    pub async fn bindings_digest(&self) -> anyhow::Result<String> {
+        let body =
+            self.call(Method::GET, &["bindings", &self.vhost], Some("source,destination,properties_key")).await?;
+        Ok(crate::hex_digest(body.unwrap_or_default()))
     }
 
     pub async fn queue(&self, name: &str) -> anyhow::Result<Option<QueueInfo>> {
@@ -140,9 +161,10 @@ impl Management {
         Ok(queue.and_then(|queue| Some(queue["consumer_details"][0]["channel_details"]["name"].as_str()?.into())))
     }
 
-    /// A queue's deliveries, and a channel's. `None` if the broker updated them between the reads.
-    pub async fn deliveries(&self, queue: &str, channel: &str) -> anyhow::Result<Option<Deliveries>> {
+    /// A queue's deliveries, and a channel's if it is listed yet. `None` if the broker updated them between the reads.
+    pub async fn deliveries(&self, queue: &str, channel: Option<&str>) -> anyhow::Result<Option<Deliveries>> {
         let ours = async || {
+            let Some(channel) = channel else { return Ok(0) };
             let channel: Option<Json> = self.get(&["channels", channel], Some("message_stats.deliver_get")).await?;
             anyhow::Ok(channel.and_then(|channel| channel["message_stats"]["deliver_get"].as_u64()).unwrap_or(0))
         };
@@ -152,14 +174,15 @@ impl Management {
     }
 
     pub async fn topology(&self) -> anyhow::Result<Topology> {
-        let (overview, exchanges, queues, bindings, policies, operator_policies, consumers) = tokio::try_join!(
+        let (overview, exchanges, queues, bindings, policies, operator_policies, consumers, nodes) = tokio::try_join!(
             self.get::<Json>(&["overview"], Some("rabbitmq_version")),
-            self.list("exchanges", Some("name,type,arguments")),
+            self.list("exchanges", Some("name,type,durable,auto_delete,internal,arguments")),
             self.queues(),
             self.list("bindings", None),
             self.list("policies", None),
             self.list("operator-policies", None),
             self.list("consumers", Some("consumer_tag,exclusive,queue.name")),
+            self.nodes(),
         )?;
         let definitions = Definitions {
             rabbitmq_version: overview.and_then(|overview| Some(overview["rabbitmq_version"].as_str()?.into())),
@@ -171,7 +194,9 @@ impl Management {
             consumers: Some(consumers),
             ..Definitions::default()
         };
-        Ok(definitions.topology(&self.vhost))
+        let mut topology = definitions.topology(&self.vhost);
+        topology.nodes = nodes;
+        Ok(topology)
     }
 
     /// The exchange's bindings, with only the given columns. `None` if there is no such exchange.

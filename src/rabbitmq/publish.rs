@@ -7,7 +7,10 @@ use anyhow::anyhow;
 use lapin::{Channel, Confirmation, options::BasicPublishOptions};
 use tokio::sync::Mutex;
 
-use super::{Connector, Link, convert};
+use super::{
+    connect::{Connector, Link},
+    convert,
+};
 use crate::message::Message;
 
 #[derive(Debug, thiserror::Error)]
@@ -28,7 +31,12 @@ pub struct Publisher {
 
 impl Publisher {
     pub fn new(connector: &Arc<Connector>, purpose: &'static str) -> Self {
-        Self { link: Link::new(connector, purpose, None), channel: Mutex::default() }
+        Self { link: Link::new(connector, purpose), channel: Mutex::default() }
+    }
+
+    /// Whether a memory or disk alarm has stopped its publishes.
+    pub fn is_blocked(&self) -> bool {
+        self.link.is_blocked()
     }
 
     /// Connects, so that a caller can find out before it takes a message from elsewhere.
@@ -43,7 +51,7 @@ impl Publisher {
         let channel = match slot.take().filter(|channel| channel.status().connected()) {
             Some(channel) => channel,
             None => {
-                let channel = self.link.channel().await?;
+                let channel = self.link.channel(None).await?;
                 self.link.timed(channel.confirm_select(Default::default())).await?;
                 channel
             }

@@ -18,23 +18,27 @@ use futures_util::{AsyncReadExt, io::WriteHalf};
 use lapin::AsyncTcpStream;
 use tokio::{
     runtime::Handle,
-    sync::mpsc::{self, UnboundedReceiver, UnboundedSender, WeakUnboundedSender},
+    sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    Buffered,
-    frames::{Delivery, HEARTBEAT, Sorter},
-};
+use super::frames::{HEARTBEAT, Sorter};
+use crate::{flow::Meter, message::Delivery};
 
 const READ_SIZE: usize = 64 * 1024;
 /// A busy broker sends no heartbeats. So lapin gets one this often while only deliveries arrive.
 const SIGN_OF_LIFE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 type Stream = AsyncTcpStream<<Tokio as Reactor>::TcpStream>;
 
-/// A channel's deliveries, and a way to tell whether more can come.
-pub type Inbox = (UnboundedReceiver<Delivery>, WeakUnboundedSender<Delivery>);
+/// Reading pauses while the buffer is full, which holds up heartbeats and replies too. So it pauses
+/// only briefly, and never while a reply is overdue. The routes then leave what they cannot hold.
+#[derive(Clone)]
+pub struct BackPressure {
+    pub buffer: Arc<Meter>,
+    pub overdue_replies: Arc<Meter>,
+}
 
 /// Where the deliveries of one connection go, by channel. The prefetch bounds each inbox.
 #[derive(Default)]
@@ -42,23 +46,15 @@ pub struct Inboxes(Mutex<BTreeMap<u16, UnboundedSender<Delivery>>>);
 
 impl Inboxes {
     /// Replaces the inbox of a closed channel that had this number.
-    pub fn open(&self, channel: u16) -> Inbox {
-        let (sender, inbox) = mpsc::unbounded_channel();
+    pub fn open(&self, channel: u16, inbox: UnboundedSender<Delivery>) {
         let mut inboxes = self.0.lock().expect("no holder panics");
         inboxes.retain(|_, sender| !sender.is_closed());
-        let feed = sender.downgrade();
-        inboxes.insert(channel, sender);
-        (inbox, feed)
+        inboxes.insert(channel, inbox);
     }
 
-    /// A stray cuts the inbox off, since a cumulative ack of anything later would cover it. What reaches
-    /// no inbox stays unacked, and returns to its queue when the channel closes.
-    fn deliver(&self, channel: u16, delivery: Option<Delivery>) {
-        let mut inboxes = self.0.lock().expect("no holder panics");
-        match inboxes.get(&channel).zip(delivery) {
-            Some((inbox, delivery)) => _ = inbox.send(delivery),
-            None => _ = inboxes.remove(&channel),
-        }
+    /// What reaches no inbox stays unacked, and returns to its queue when the channel closes.
+    fn deliver(&self, channel: u16, delivery: Delivery) {
+        self.0.lock().expect("no holder panics").get(&channel).map(|inbox| inbox.send(delivery));
     }
 }
 
@@ -70,10 +66,10 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(stream: Stream, runtime: &Handle, inboxes: Arc<Inboxes>, buffered: Option<Arc<Buffered>>) -> Self {
+    pub fn new(stream: Stream, runtime: &Handle, inboxes: Arc<Inboxes>, pressure: Option<BackPressure>) -> Self {
         let ((reader, writer), (to_lapin, frames)) = (stream.split(), mpsc::unbounded_channel());
         let reading = runtime.spawn(async move {
-            if let Err(error) = read(reader, &inboxes, buffered, &to_lapin).await {
+            if let Err(error) = read(reader, &inboxes, pressure, &to_lapin).await {
                 let _ = to_lapin.send(Err(error));
             }
         });
@@ -85,13 +81,17 @@ impl Socket {
 async fn read(
     mut reader: impl AsyncRead + Unpin,
     inboxes: &Inboxes,
-    buffered: Option<Arc<Buffered>>,
+    pressure: Option<BackPressure>,
     to_lapin: &UnboundedSender<io::Result<Bytes>>,
 ) -> io::Result<()> {
     let (mut sorter, mut buffer, mut passed_on, mut in_a_row) = (Sorter::default(), vec![0; READ_SIZE], None, 0);
+    let mut has_paused_enough = false;
     loop {
-        if let Some(buffered) = &buffered {
-            buffered.room().await;
+        if let Some(BackPressure { buffer, overdue_replies }) = &pressure {
+            has_paused_enough = buffer.is_full()
+                && (has_paused_enough
+                    || overdue_replies.is_full()
+                    || tokio::time::timeout(LONGEST_PAUSE, buffer.room()).await.is_err());
         }
         let count = reader.read(&mut buffer).await?;
         if count == 0 {

@@ -2,7 +2,8 @@
 //!
 //! Each revision is one JSON document, cut into parts that fit an AMQP frame. A part's routing key
 //! is `REVISION.HASH.INDEX.COUNT`. A reader takes the highest revision that has all its parts, and a
-//! writer removes older ones last, so an interrupted write changes nothing.
+//! writer removes older ones last, so an interrupted write changes nothing. Every other
+//! routing key is a mark.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,26 +11,16 @@ use anyhow::{Context, bail, ensure};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Broker, Lock};
+use super::{admin::Admin, management::Management};
 use crate::{
-    plan::{Applied, Bind, FORMAT},
+    plan::{Applied, Bind, FORMAT, Mark, Names, Snapshot},
+    problem::Problem,
     topology::{Arguments, BindingInfo},
 };
 
 const PART_BYTES: usize = 60_000;
 const DATA: &str = "x-hopgate-data";
 const VERSION: &str = "x-hopgate-format";
-const UNEXPLAINED: &str = "unexplained.";
-
-#[derive(Clone, Debug, Default)]
-pub struct Snapshot {
-    /// Zero before anything was applied.
-    pub revision: u64,
-    hash: String,
-    pub applied: Applied,
-    /// The queues that got a delivery which their present bindings do not explain.
-    pub unexplained: BTreeSet<String>,
-}
 
 #[derive(Deserialize)]
 struct Key {
@@ -53,30 +44,34 @@ fn newest<'a>(keys: impl Iterator<Item = &'a str>) -> anyhow::Result<Option<Revi
     match parts.iter().rfind(|((_, _, count), found)| count == *found) {
         Some((revision, _)) => Ok(Some(*revision)),
         None if parts.keys().all(|(number, ..)| *number == 1) => Ok(None),
-        None => bail!(
-            "the applied state is incomplete\nhelp: try again; if it stays so, restore the state exchange's bindings from a definitions export"
-        ),
+        None => bail!(Problem::new(
+            "the applied state is incomplete",
+            "try again; if it stays so, restore the state exchange's bindings from a definitions export"
+        )),
     }
 }
 
-/// Covers the bindings, so that the mark lapses when they are corrected.
-fn unexplained_key(applied: &Applied, queue: &str) -> String {
-    let bindings = applied.layout.queues.get(queue).map(|queue| &queue.bindings);
-    format!("{UNEXPLAINED}{}", crate::hex_digest(json!([queue, bindings]).to_string()))
+fn marks<'a>(keys: impl Iterator<Item = &'a str>) -> BTreeSet<Mark> {
+    keys.filter(|key| part(key).is_none()).map(|key| Mark(key.into())).collect()
 }
 
-pub struct Store<'a>(pub(super) &'a Broker);
+pub struct Store<'a> {
+    pub(super) names: &'a Names,
+    pub(super) management: &'a Management,
+    pub(super) admin: &'a Admin,
+}
 
 impl Store<'_> {
     async fn bindings<T: serde::de::DeserializeOwned>(&self, columns: Option<&str>) -> anyhow::Result<Vec<T>> {
-        Ok(self.0.management.bindings_from(&self.0.names.state(), columns).await?.unwrap_or_default())
+        Ok(self.management.bindings_from(&self.names.state(), columns).await?.unwrap_or_default())
     }
 
-    /// A cheap look at whether `load` would give another applied state.
+    /// A cheap look at whether `load` would give anything else.
     pub async fn has_changed(&self, known: &Snapshot) -> anyhow::Result<bool> {
         let keys: Vec<Key> = self.bindings(Some("routing_key")).await?;
-        let (revision, hash, _) = newest(keys.iter().map(|key| key.routing_key.as_str()))?.unwrap_or_default();
-        Ok((revision, hash) != (known.revision, &known.hash))
+        let keys = keys.iter().map(|key| key.routing_key.as_str());
+        let (revision, hash, _) = newest(keys.clone())?.unwrap_or_default();
+        Ok((revision, hash) != (known.revision, &known.hash) || revision > 0 && marks(keys) != known.marks)
     }
 
     pub async fn load(&self) -> anyhow::Result<Snapshot> {
@@ -85,7 +80,8 @@ impl Store<'_> {
 
     /// The state in a list of the state exchange's bindings.
     pub fn read(bindings: &[BindingInfo]) -> anyhow::Result<Snapshot> {
-        let Some(revision) = newest(bindings.iter().map(|binding| binding.routing_key.as_str()))? else {
+        let keys = bindings.iter().map(|binding| binding.routing_key.as_str());
+        let Some(revision) = newest(keys.clone())? else {
             return Ok(Snapshot::default());
         };
         let mut parts = BTreeMap::new();
@@ -94,35 +90,24 @@ impl Store<'_> {
                 let argument = |name| binding.arguments.get(name);
                 ensure!(
                     argument(VERSION) == Some(&json!(FORMAT)),
-                    "a later hopgate applied this state\nhelp: upgrade hopgate"
+                    Problem::new("a later hopgate applied this state", "upgrade hopgate")
                 );
                 parts.insert(index, argument(DATA).and_then(|data| data.as_str()).unwrap_or_default());
             }
         }
         let applied: Applied = serde_json::from_str(&parts.into_values().collect::<String>())
             .context("the applied state cannot be read")?;
-        let marks: BTreeSet<_> =
-            bindings.iter().map(|binding| &binding.routing_key).filter(|key| key.starts_with(UNEXPLAINED)).collect();
-        let marked = applied
-            .layout
-            .queues
-            .keys()
-            .filter(|queue| !marks.is_empty() && marks.contains(&unexplained_key(&applied, queue)));
-        Ok(Snapshot { revision: revision.0, hash: revision.1.into(), unexplained: marked.cloned().collect(), applied })
+        Ok(Snapshot { revision: revision.0, hash: revision.1.into(), applied, marks: marks(keys) })
     }
 
-    /// Stores the snapshot's state as the next revision.
-    pub async fn save(&self, snapshot: &mut Snapshot, lock: &Lock) -> anyhow::Result<()> {
+    /// Stores the snapshot's state as the next revision. The caller holds the lock.
+    pub async fn save(&self, snapshot: &mut Snapshot) -> anyhow::Result<()> {
         let text = serde_json::to_string(&snapshot.applied)?;
         let hash = crate::hex_digest(&text)[..16].to_owned();
         if hash == snapshot.hash {
             return Ok(());
         }
-        ensure!(
-            lock.is_held(),
-            "the connection that held the lock was lost\nhelp: run the command again; it goes on where it stopped"
-        );
-        let frame_max = self.0.admin.link.connection().await?.configuration().frame_max() as usize;
+        let frame_max = self.admin.link.connection().await?.configuration().frame_max() as usize;
         let (mut parts, mut rest) = (Vec::new(), text.as_str());
         while !rest.is_empty() {
             let (part, after) = rest.split_at(rest.floor_char_boundary(PART_BYTES.min(frame_max / 2)));
@@ -140,26 +125,25 @@ impl Store<'_> {
         Ok(())
     }
 
-    /// Any gateway may leave this mark, without the lock.
-    pub async fn mark_unexplained(&self, applied: &Applied, queue: &str) -> anyhow::Result<()> {
-        self.bind(&[Bind { key: unexplained_key(applied, queue), ..Bind::default() }]).await
+    /// Marks are left and removed without the lock.
+    pub async fn mark(&self, mark: &Mark) -> anyhow::Result<()> {
+        self.bind(&[Bind { key: mark.0.clone(), ..Bind::default() }]).await
     }
 
-    pub async fn forget_unexplained(&self, applied: &Applied, queue: &str) -> anyhow::Result<()> {
-        let mark = unexplained_key(applied, queue);
-        self.unbind(|key| key == mark).await
+    pub async fn unmark(&self, marks: &[Mark]) -> anyhow::Result<()> {
+        self.unbind(|key| marks.iter().any(|mark| mark.0 == key)).await
     }
 
     async fn bind(&self, binds: &[Bind]) -> anyhow::Result<()> {
-        let state = self.0.names.state();
-        self.0.admin.bind(&state, &state, true, binds).await
+        let state = self.names.state();
+        self.admin.bind(&state, &state, true, binds).await
     }
 
     async fn unbind(&self, chosen: impl Fn(&str) -> bool) -> anyhow::Result<()> {
         let mut bindings: Vec<BindingInfo> =
             self.bindings(Some("source,destination,destination_type,routing_key,properties_key")).await?;
         bindings.retain(|binding| chosen(&binding.routing_key));
-        self.0.admin.unbind(bindings).await
+        self.admin.unbind(bindings).await
     }
 }
 

@@ -18,6 +18,21 @@ use crate::{
 
 /// Stands for a header whose value no attribute can hold, so that a presence test still sees it.
 const OTHER_VALUE: &str = "hopgate_other";
+/// SNS does not recognise a `$or` that has a key with an operator's name.
+const OPERATORS: [&str; 12] = [
+    "prefix",
+    "suffix",
+    "numeric",
+    "exists",
+    "cidr",
+    "anything-but",
+    "equals-ignore-case",
+    "wildcard",
+    "exactly",
+    "regex",
+    "not-wildcard",
+    "anything-but-ignore-case",
+];
 /// Each number of leading stars costs native producers one attribute.
 const MAX_LEADING_STARS: usize = 3;
 
@@ -110,6 +125,9 @@ fn headers(rule: &HeaderRule) -> Result<Filter, String> {
             return Err(format!("tests {name:?}, which cannot be an attribute's name"));
         }
         let one = match wanted {
+            Scalar::Present if OPERATORS.contains(&name.as_str()) => {
+                Filter::test(&format!("{TYPED}{name}"), Test::Exists)
+            }
             Scalar::Present => Filter::test(name, Test::Exists),
             _ => comparable(name, &wanted.to_value())
                 .map(|(attribute, text)| Filter::test(&attribute, Test::Is(text)))
@@ -122,14 +140,16 @@ fn headers(rule: &HeaderRule) -> Result<Filter, String> {
 
 /// The attribute and the text by which a filter recognises this header value. Whatever reads as a
 /// number or a boolean gets an attribute that names its type, since RabbitMQ tells `1` from `"1"`
-/// and LocalStack does not.
+/// and LocalStack does not. So does any value of a header with an operator's name.
 fn comparable(name: &str, value: &Value) -> Option<(String, String)> {
     let typed = match value {
         Value::Int(_, number) => format!("integer:{number}"),
         Value::Bool(value) => format!("bool:{value}"),
         Value::Text(text) | Value::Bytes(text) => {
             match contract::attribute_text(text).filter(|text| *text != OTHER_VALUE)? {
-                text if text.parse::<i64>().is_ok() || text.parse::<bool>().is_ok() => format!("text:{text}"),
+                text if OPERATORS.contains(&name) || text.parse::<i64>().is_ok() || text.parse::<bool>().is_ok() => {
+                    format!("text:{text}")
+                }
                 text => return Some((name.into(), text.into())),
             }
         }
@@ -181,6 +201,9 @@ pub fn native_attributes<'a>(
                     attributes.insert(name.clone(), plain(value));
                     let tested = comparable(name, value)
                         .filter(|actual| comparable(name, &wanted.to_value()).as_ref() == Some(actual));
+                    if OPERATORS.contains(&name.as_str()) {
+                        attributes.entry(format!("{TYPED}{name}")).or_insert(json!(OTHER_VALUE));
+                    }
                     attributes.extend(tested.map(|(attribute, text)| (attribute, json!(text))));
                 }
             }

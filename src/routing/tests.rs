@@ -4,6 +4,7 @@ use fastrand::Rng;
 use serde_json::{Value as Json, json};
 
 use super::*;
+use crate::message::Message;
 use crate::message::{Value, Width};
 
 fn keyed(key: &str) -> Message {
@@ -142,8 +143,8 @@ fn a_filter_beyond_the_limits_of_sns_is_absent() {
 
 fn random_rule(rng: &mut Rng) -> Rule {
     let values = [json!("1"), json!(1), json!("v"), json!(null), json!(true), json!("")];
-    let headers =
-        (0..rng.usize(..3)).map(|_| (["g", "h", "x-i"][rng.usize(..3)].to_owned(), values[rng.usize(..6)].clone()));
+    let headers = (0..rng.usize(..3))
+        .map(|_| (["g", "prefix", "x-i"][rng.usize(..3)].to_owned(), values[rng.usize(..6)].clone()));
     let headers = Json::Object(headers.collect());
     match rng.usize(..8) {
         0 => Rule::Direct(dotted(rng, &["a", "*", ""])),
@@ -167,7 +168,7 @@ fn every_native_filter_agrees_with_amqp_matching() {
         };
         for _ in 0..40 {
             let mut message = keyed(&dotted(rng, &["a", "b", "2", "ab", ""]));
-            for name in ["g", "h", "x-i"] {
+            for name in ["g", "prefix", "x-i"] {
                 if let Some(value) = values.get(rng.usize(..9)) {
                     message.add_header(name.into(), value.clone());
                 }

@@ -4,7 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Deserialize;
 
-use super::{BindingInfo, ConsumerInfo, ExchangeInfo, Policy, QueueInfo, Topology, is_ours, policy::Policies};
+use super::{
+    objects::{BindingInfo, ConsumerInfo, ExchangeInfo, QueueInfo, is_ours},
+    policy::{Policies, Policy, Ranking},
+    vhost::Topology,
+};
 
 pub const MAX_EXPORT_BYTES: usize = 256 * 1024 * 1024;
 
@@ -66,9 +70,12 @@ impl Definitions {
 
         let mut topology = Topology {
             vhost: vhost.into(),
-            version,
-            policies: Policies::new(self.policies.into_iter().flatten().filter(|policy| here(&policy.vhost))),
-            operator_policies: Policies::new(operator.filter(|policy| here(&policy.vhost))),
+            policies: Policies {
+                vhost: vhost.into(),
+                version,
+                regular: Ranking::new(self.policies.into_iter().flatten().filter(|policy| here(&policy.vhost))),
+                operator: Ranking::new(operator.filter(|policy| here(&policy.vhost))),
+            },
             old_consumers: self.consumers.as_ref().map(|_| Default::default()),
             ..Topology::default()
         };

@@ -1,13 +1,20 @@
 //! What is in force on a queue or exchange, given its arguments and the broker's policies.
+//!
+//! The broker's own report decides. The model here serves exports, and queues with no report yet.
 
 use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use super::{Arguments, QueueInfo, Topology, lenient};
+use super::objects::{Arguments, QueueInfo, lenient};
 
 /// Quorum queues have had this delivery limit by default since 4.0.
 const DEFAULT_DELIVERY_LIMIT: i64 = 20;
+/// A delivery limit that crashes and outages will not reach.
+const SAFE_DELIVERY_LIMIT: i64 = 10_000;
+/// The broker skips a whole policy for a quorum queue if one of its keys starts this way.
+const NOT_FOR_QUORUM_QUEUES: [&str; 6] =
+    ["queue-mode", "queue-master-locator", "ha-", "max-priority", "max-age", "stream-"];
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Policy {
@@ -27,6 +34,11 @@ impl Policy {
     fn priority(&self) -> i64 {
         whole(&self.priority).unwrap_or_default()
     }
+
+    fn suits(&self, queue: &QueueInfo) -> bool {
+        let unsupported = |key: &String| NOT_FOR_QUORUM_QUEUES.iter().any(|start| key.starts_with(start));
+        queue.kind() != "quorum" || !self.definition.keys().any(unsupported)
+    }
 }
 
 fn whole(json: &Json) -> Option<i64> {
@@ -35,9 +47,9 @@ fn whole(json: &Json) -> Option<i64> {
 
 /// Policies by falling priority. A pattern that cannot be compiled is taken to match.
 #[derive(Clone, Debug, Default)]
-pub struct Policies(Vec<(Policy, Option<Regex>)>);
+pub struct Ranking(Vec<(Policy, Option<Regex>)>);
 
-impl Policies {
+impl Ranking {
     pub fn new(policies: impl Iterator<Item = Policy>) -> Self {
         let mut compiled: Vec<_> = policies
             .map(|policy| (Regex::new(&policy.pattern).ok(), policy))
@@ -47,31 +59,91 @@ impl Policies {
         Self(compiled)
     }
 
-    /// The one policy that applies, given the values of `apply-to` that cover the object.
-    fn winner(&self, name: &str, scopes: &[&str]) -> Option<&Policy> {
-        let covers =
-            |policy: &Policy| policy.apply_to.as_deref().is_none_or(|scope| scope == "all" || scopes.contains(&scope));
-        let matches = |regex: &Option<Regex>| regex.as_ref().is_none_or(|regex| regex.is_match(name).unwrap_or(true));
-        self.0.iter().find(|(policy, regex)| covers(policy) && matches(regex)).map(|(policy, _)| policy)
+    /// The policies that match, given the values of `apply-to` that cover the object.
+    fn matching<'a>(&'a self, name: &str, scopes: [&str; 2]) -> impl Iterator<Item = &'a Policy> {
+        let covers = move |policy: &Policy| {
+            policy.apply_to.as_deref().is_none_or(|scope| scope == "all" || scopes.contains(&scope))
+        };
+        let matches =
+            move |regex: &Option<Regex>| regex.as_ref().is_none_or(|regex| regex.is_match(name).unwrap_or(true));
+        self.0.iter().filter(move |(policy, regex)| covers(policy) && matches(regex)).map(|(policy, _)| policy)
+    }
+
+    fn matching_queue<'a>(&'a self, queue: &QueueInfo) -> impl Iterator<Item = &'a Policy> {
+        let own_kind = match queue.kind() {
+            "quorum" => "quorum_queues",
+            "stream" => "streams",
+            _ => "classic_queues",
+        };
+        self.matching(&queue.name, ["queues", own_kind])
+    }
+
+    fn named(&self, name: &Option<String>) -> Option<&Policy> {
+        self.0.iter().map(|(policy, _)| policy).find(|policy| Some(&policy.name) == name.as_ref())
+    }
+}
+
+/// A virtual host's policies, and the broker's version, which decides the defaults.
+#[derive(Clone, Debug, Default)]
+pub struct Policies {
+    pub vhost: String,
+    /// Major and minor, where known.
+    pub version: Option<(u32, u32)>,
+    pub regular: Ranking,
+    pub operator: Ranking,
+}
+
+impl Policies {
+    pub fn of_exchange(&self, name: &str) -> Option<&Policy> {
+        self.regular.matching(name, ["exchanges"; 2]).next()
+    }
+
+    pub fn settings<'a>(&'a self, queue: &'a QueueInfo) -> Settings<'a> {
+        let Some(reported) = &queue.effective_policy_definition else { return self.modelled(queue) };
+        let (policy, operator_policy) =
+            (self.regular.named(&queue.policy), self.operator.named(&queue.operator_policy));
+        Settings { policies: self, queue, reported: Some(reported), policy, operator_policy }
+    }
+
+    fn modelled<'a>(&'a self, queue: &'a QueueInfo) -> Settings<'a> {
+        let [policy, operator_policy] = [&self.regular, &self.operator]
+            .map(|ranking| ranking.matching_queue(queue).find(|policy| policy.suits(queue)));
+        Settings { policies: self, queue, reported: None, policy, operator_policy }
     }
 }
 
 /// The settings of one queue. Keys are spelt as in a policy, without `x-`.
 pub struct Settings<'a> {
-    topology: &'a Topology,
+    policies: &'a Policies,
     queue: &'a QueueInfo,
+    /// What the broker says that its two policies come to.
+    reported: Option<&'a Arguments>,
     pub policy: Option<&'a Policy>,
     pub operator_policy: Option<&'a Policy>,
 }
 
 impl<'a> Settings<'a> {
     fn values(&self, key: &'a str) -> impl Iterator<Item = &'a Json> + use<'a> {
-        let policies = [self.operator_policy, self.policy].into_iter().flatten();
-        self.queue
-            .arguments
-            .get(&format!("x-{key}"))
-            .into_iter()
-            .chain(policies.filter_map(move |policy| policy.definition.get(key)))
+        let definitions = match self.reported {
+            Some(reported) => [Some(reported), None],
+            None => [self.operator_policy, self.policy].map(|policy| policy.map(|policy| &policy.definition)),
+        };
+        let argument = self.queue.arguments.get(&format!("x-{key}"));
+        argument.into_iter().chain(definitions.into_iter().flatten().filter_map(move |definition| definition.get(key)))
+    }
+
+    /// Whether the broker's report may not show the present policies yet. It lags by some seconds.
+    pub fn may_lag(&self) -> bool {
+        let (policies, modelled) = (self.policies, self.policies.modelled(self.queue));
+        if self.reported.is_none() {
+            let matched = |ranking: &Ranking| ranking.matching_queue(self.queue).next().is_some();
+            return self.queue.kind() == "quorum" && (matched(&policies.regular) || matched(&policies.operator));
+        }
+        let numbers = ["max-length", "max-length-bytes", "message-ttl", "expires"];
+        let texts = ["dead-letter-exchange", "dead-letter-routing-key", "overflow"];
+        self.delivery_limit() != modelled.delivery_limit()
+            || numbers.iter().any(|key| self.number(key) != modelled.number(key))
+            || texts.iter().any(|key| self.text(key) != modelled.text(key))
     }
 
     /// The lowest value wins. A negative one means no limit.
@@ -91,12 +163,38 @@ impl<'a> Settings<'a> {
     /// When a delivery crosses a consumer's cancellation, an early quorum queue also sends again all
     /// that the consumer holds, with nothing to mark the copies.
     pub fn repeats_on_cancel(&self) -> bool {
-        self.queue.kind() == "quorum" && self.topology.version.is_some_and(|version| version < (3, 10))
+        self.queue.kind() == "quorum" && self.policies.version.is_some_and(|version| version < (3, 10))
     }
 
-    /// The deliveries after which a quorum queue gives a message up.
-    pub fn delivery_limit(&self) -> Option<i64> {
-        let modern = self.topology.version.is_none_or(|(major, _)| major >= 4);
+    /// Whether a policy makes a quorum queue reject publishes, which no argument can overrule.
+    pub fn policy_rejects_publishes(&self) -> bool {
+        self.queue.kind() == "quorum"
+            && self.values("overflow").any(|value| value.as_str().is_some_and(|mode| mode.starts_with("reject")))
+    }
+
+    /// Whether returned messages are delayed, as RabbitMQ 4.3 can. The ready count leaves them out.
+    pub fn delays_returns(&self) -> bool {
+        self.values("delayed-retry-type").any(|kind| *kind != "disabled")
+    }
+
+    /// Whether the dead-letter exchange comes with a delivery limit, and so is for messages that fail.
+    pub fn dead_letters_failures(&self) -> bool {
+        let is_argument = |key: &str| self.queue.arguments.contains_key(key);
+        self.number("delivery-limit").is_some_and(|limit| limit < SAFE_DELIVERY_LIMIT)
+            && (is_argument("x-delivery-limit") || !is_argument("x-dead-letter-exchange"))
+    }
+
+    /// The delivery limit, if it is low enough for hopgate's own returns to reach it.
+    pub fn delivery_limit_in_reach(&self) -> Option<i64> {
+        self.delivery_limit().filter(|limit| *limit < SAFE_DELIVERY_LIMIT)
+    }
+
+    /// The redeliveries after which a quorum queue gives a message up.
+    fn delivery_limit(&self) -> Option<i64> {
+        if let Some(reported) = self.queue.delivery_limit.as_ref().filter(|_| self.reported.is_some()) {
+            return whole(reported).filter(|limit| *limit >= 0);
+        }
+        let modern = self.policies.version.is_none_or(|(major, _)| major >= 4);
         let unlimited = self.values("delivery-limit").filter_map(whole).any(|limit| limit < 0);
         match self.number("delivery-limit") {
             _ if self.queue.kind() != "quorum" => None,
@@ -107,16 +205,21 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// The command that puts `definition` in force on the queues that match `pattern`, by outranking
-    /// this queue's policy or operator policy.
+    /// The command that puts `definition` in force on the quorum queues that match `pattern`, by
+    /// outranking every policy, or every operator policy.
     pub fn override_command(&self, operator: bool, name: &str, pattern: &str, definition: Arguments) -> String {
-        let (verb, current) =
-            if operator { ("set_operator_policy", self.operator_policy) } else { ("set_policy", self.policy) };
-        let priority = current.map_or(0, |policy| policy.priority().saturating_add(1));
+        let Policies { vhost, version, .. } = self.policies;
+        let (verb, ranking) = match operator {
+            true => ("set_operator_policy", &self.policies.operator),
+            false => ("set_policy", &self.policies.regular),
+        };
+        let priority = ranking.0.first().map_or(0, |(policy, _)| policy.priority().saturating_add(1));
+        // Amazon MQ adds `ha-mode` to a policy for all queues, which then no longer suits quorum queues.
+        let scope = if version.is_some_and(|version| version < (3, 12)) { "queues" } else { "quorum_queues" };
         let [vhost, name, pattern, definition] =
-            [&self.topology.vhost, name, pattern, &json!(definition).to_string()].map(shell_quote);
+            [vhost, name, pattern, &json!(definition).to_string()].map(shell_quote);
         format!(
-            "rabbitmqctl {verb} --vhost {vhost} --apply-to queues --priority {priority} {name} {pattern} {definition}"
+            "rabbitmqctl {verb} --vhost {vhost} --apply-to {scope} --priority {priority} {name} {pattern} {definition}"
         )
     }
 }
@@ -125,28 +228,4 @@ impl<'a> Settings<'a> {
 pub fn shell_quote(text: &str) -> String {
     let plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/%".contains(c));
     if plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
-impl Topology {
-    /// The queue need not exist yet.
-    pub fn settings<'a>(&'a self, queue: &'a QueueInfo) -> Settings<'a> {
-        let scopes = [
-            "queues",
-            match queue.kind() {
-                "quorum" => "quorum_queues",
-                "stream" => "streams",
-                _ => "classic_queues",
-            },
-        ];
-        let [policy, operator_policy] =
-            [&self.policies, &self.operator_policies].map(|all| all.winner(&queue.name, &scopes));
-        Settings { topology: self, queue, policy, operator_policy }
-    }
-
-    /// The exchange's alternate exchange. Its argument beats a policy.
-    pub fn alternate(&self, exchange: &str) -> Option<&str> {
-        let argument = self.exchanges.get(exchange).and_then(|info| info.arguments.get("alternate-exchange"));
-        let policy = || self.policies.winner(exchange, &["exchanges"])?.definition.get("alternate-exchange");
-        argument.or_else(policy)?.as_str().filter(|name| *name != exchange && self.kind(name).is_some())
-    }
 }

@@ -95,9 +95,7 @@ async fn a_stalled_node_is_noticed_by_heartbeats_and_left_for_the_next() {
 #[tokio::test]
 async fn an_alarm_a_consumer_timeout_and_a_restart_need_no_restart_of_hopgate() {
     let stack = OwnStack::start(40, 1).await;
-    let short_timeout =
-        "application:set_env(rabbit, consumer_timeout, 2000), application:set_env(rabbit, channel_tick_interval, 500).";
-    stack.run(&["ctl", "eval", short_timeout]).await;
+    stack.shorten_consumer_timeout().await;
     let world = World::on(stack.port).await;
     world.proxy.absorb(0);
     world.apply(&world.simple("quorum", "sqs").await).await;

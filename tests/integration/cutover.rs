@@ -116,16 +116,6 @@ async fn queues_on_all_four_exchange_types_move_together_while_others_have_moved
     assert_eq!(sorted(bindings().await), sorted(before));
 }
 
-/// The steps that the switch under way has recorded.
-async fn steps_done(world: &World) -> Option<u64> {
-    let parts = world.api(Method::GET, "exchanges/VHOST/hopgate.state/bindings/source", Json::Null).await;
-    let states = parts
-        .as_array()?
-        .iter()
-        .flat_map(|part| serde_json::from_str::<Json>(part["arguments"]["x-hopgate-data"].as_str()?).ok());
-    states.filter_map(|state| state["switches"][0]["done"].as_u64()).max()
-}
-
 #[tokio::test]
 async fn a_handover_killed_after_each_step_is_finished_by_running_it_again() {
     let world = World::new().await;
@@ -134,25 +124,11 @@ async fn a_handover_killed_after_each_step_is_finished_by_running_it_again() {
     let mut load = world.load(Pace(400.0));
     for stage in ["sqs", "100%"] {
         for step in 1..=6 {
-            let mut cutover = world
-                .command(&format!("cutover q {stage} --yes --json"))
-                .stdout(std::process::Stdio::null())
-                .spawn()
-                .unwrap();
-            eventually("the step is done", async || {
-                steps_done(&world).await >= Some(step) || cutover.try_wait().unwrap().is_some()
-            })
-            .await;
-            cutover.kill().await.unwrap();
+            world.interrupt_cutover(&format!("q {stage}"), step).await;
             let confirmed = load.confirmed();
             eventually("traffic still flows", async || world.proxy.accepted("q").len() > confirmed + 100).await;
         }
-        let ((), second) = tokio::join!(world.cutover(if stage == "sqs" { "q sqs" } else { "q 100%" }), async {
-            eventually("the first has the lock", async || !world.names("queues", "hopgate.lock").await.is_empty())
-                .await;
-            world.hopgate("cutover q mirror --yes").await
-        });
-        second.expect(3, "another hopgate command");
+        world.cutover(&format!("q {stage}")).await;
     }
     assert_eq!(load.settle(|| world.proxy.accepted("q")).await, Tally::default());
     assert_eq!(world.names("exchanges", "hopgate.").await.len(), 4);
@@ -221,22 +197,61 @@ async fn each_gate_refuses_with_its_reason() {
 }
 
 #[tokio::test]
-async fn a_binding_declared_again_causes_no_loss_and_no_repeat() {
+async fn a_command_waits_for_the_lock_and_names_its_holder() {
     let world = World::new().await;
-    world.proxy.absorb(5);
-    let gateway = world.run(&world.simple("quorum", "100%").await).await;
-    let mut load = world.load(Pace(300.0));
+    world.queue("work").await;
+    let _gateway = world.run(&(world.simple("classic", "100%").await + "  work: {}")).await;
+    let second = async {
+        eventually("the first is switching", async || world.switch_steps_done().await.is_some()).await;
+        tokio::join!(world.hopgate("cutover work 100% --yes"), world.hopgate("finish --yes --lock-timeout 0s"))
+    };
+    let ((), (patient, hasty)) = tokio::join!(world.cutover("q sqs"), second);
+    patient.expect(0, "which `hopgate cutover q sqs` (process ");
+    hasty.expect(3, "`hopgate cutover q sqs` (process ");
+    for _ in 0..10 {
+        world.hopgate("apply --yes").await.ok();
+    }
+}
+
+#[tokio::test]
+async fn a_switch_can_be_finished_after_its_queue_or_exchange_was_deleted() {
+    for (deleted, stage) in [("queues/VHOST/q", "100%"), ("exchanges/VHOST/x", "100%"), ("queues/VHOST/q", "sqs")] {
+        let world = World::new().await;
+        let gateway = world.run(&world.simple("classic", "100%").await).await;
+        if stage == "100%" {
+            world.cutover("q sqs").await;
+        }
+        world.interrupt_cutover(&format!("q {stage}"), 2).await;
+        world.api(Method::DELETE, deleted, Json::Null).await;
+        world.cutover(&format!("q {stage}")).await;
+        assert_eq!((world.switch_steps_done().await, world.names("exchanges", "hopgate.").await.len()), (None, 4));
+        if stage == "100%" {
+            world.simple("classic", "100%").await;
+        }
+        gateway.await_ready(true).await;
+        world.publish("x", "a", "arrives").await;
+        assert_eq!(world.bodies("q", 1).await, ["arrives"]);
+    }
+}
+
+#[tokio::test]
+async fn an_ordered_queue_does_not_turn_again_before_its_last_tap_has_drained() {
+    let world = World::new().await;
+    world.proxy.absorb(0);
+    let mapping = world.simple("classic", "100%").await.replace("type: topic", "type: topic, order_by: queue");
+    let _gateway = world.run(&(mapping + "gateway: {breaker: {open_for: 1s}}")).await;
     world.cutover("q sqs").await;
-    world.bind("q", "x", "a.#").await;
-    world.publish("", "q", "1000000").await;
-    gateway.await_metric("drift_bindings", 1).await;
-    let status = world.status().await;
-    assert!(status["drift_bindings"] == 1 && status["drift_messages"].as_u64() > Some(0), "{status}");
-    world.hopgate("plan").await.expect(3, "declared again");
+    world.proxy.inject(Fault::Refuse("-x", 500, "InternalError", "no"));
+    world.publish("x", "a", "0").await;
     world.cutover("q 100%").await;
-    load.advance(300).await;
-    assert_eq!(load.settle(|| world.proxy.accepted("q")).await, Tally::default());
-    assert!(world.proxy.accepted("q").contains(&"1000000".into()), "what is sent to the queue by name is no drift");
+    world.publish("x", "a", "1").await;
+    world.hopgate("cutover q sqs --yes").await.expect(3, "ordered messages from the last move");
+    world.proxy.inject(Fault::None);
+    eventually("both are sent", async || world.proxy.accepted("q").len() == 2).await;
+    world.cutover("q sqs").await;
+    world.publish("x", "a", "2").await;
+    eventually("all are sent", async || world.proxy.accepted("q").len() == 3).await;
+    assert_eq!(world.proxy.accepted("q"), ["0", "1", "2"]);
 }
 
 #[tokio::test]
@@ -292,20 +307,31 @@ async fn status_says_what_is_wrong_and_finish_what_is_still_needed() {
 }
 
 #[tokio::test]
-async fn what_reaches_only_the_old_queue_is_never_taken_for_drift() {
+async fn a_refused_finish_leaves_no_gap() {
     let world = World::new().await;
-    let _gateway = world.run(&world.simple("classic", "100%").await).await;
+    world.proxy.absorb(0);
+    let mapping = world.simple("classic", "100%").await + "  new: {stage: sqs, bindings: [{exchange: x, key: '#'}]}";
+    let gateway = world.run(&mapping).await;
     world.cutover("q sqs").await;
-    // The exchange comes back without the tap's binding, and an application binds the old queue.
-    world.api(Method::DELETE, "exchanges/VHOST/x", Json::Null).await;
-    world.simple("classic", "100%").await;
-    world.publish("x", "a", "only here").await;
-    assert_eq!(world.bodies("q", 1).await, ["only here"]);
-    world.hopgate("status").await.expect(0, "lost its bindings");
+    world.edit("type: topic", "type: topic, producers: native");
     world.hopgate("apply --yes").await.ok();
-    world.publish("x", "a", "tapped again").await;
-    assert_eq!(world.bodies("q", 1).await, ["tapped again"]);
-    world.hopgate("plan").await.ok();
+    gateway.stop().await;
+    // Someone who reads the parking queue makes `finish` refuse at the last moment.
+    let reader = world.old_consumer("hopgate.parked", Duration::ZERO).await;
+    let (mut finish, mut published) =
+        (world.command("finish --yes --json").stdout(std::process::Stdio::null()).spawn().unwrap(), 0);
+    while finish.try_wait().unwrap().is_none() {
+        if published > 0 || !world.bindings_of("q").await.is_empty() {
+            world.publish("x", "a", published.to_string()).await;
+            published += 1;
+        }
+    }
+    assert_eq!((finish.wait().await.unwrap().code(), world.bindings_of("q").await.len()), (Some(3), 0));
+    reader.stop().await;
+    let _gateway = world.start("").await;
+    let distinct = |queue| world.proxy.accepted(queue).into_iter().collect::<std::collections::HashSet<_>>().len();
+    eventually("both queues have every message", async || distinct("q") == published && distinct("new") == published)
+        .await;
 }
 
 #[tokio::test]

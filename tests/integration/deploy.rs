@@ -35,7 +35,7 @@ async fn the_chart_lints_and_runs_the_mapping_that_it_is_given() {
     assert_eq!(container["livenessProbe"]["httpGet"]["path"], "/healthz");
     assert!(
         pod["terminationGracePeriodSeconds"].as_u64()
-            > Some(hopgate::mapping::Gateway::default().drain_timeout.as_secs() + 5)
+            > Some(hopgate::mapping::GatewaySettings::default().drain_timeout.as_secs() + 5)
     );
     let arguments = container["args"].as_array().unwrap().iter().map(|argument| argument.as_str().unwrap());
     assert!(<hopgate::cli::Cli as clap::Parser>::try_parse_from(["hopgate"].into_iter().chain(arguments)).is_ok());

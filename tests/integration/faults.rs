@@ -7,7 +7,6 @@ use fastrand::Rng;
 use crate::support::*;
 
 const KEYS: usize = 500;
-const PREFETCH: usize = 4000;
 const MAPPING: &str = "  attempt_timeout: 3s
 exchanges: {x: {type: topic}, fifo: {type: topic, order_by: routing_key}}
 queues:
@@ -107,7 +106,9 @@ async fn run(stack: Option<&OwnStack>, mut schedule: Vec<Trouble>, rate: f64, me
     world.exchange("fifo", "topic").await;
     world.typed_queue("taken", "quorum").await;
     world.bind("taken", "x", "#").await;
-    world.mapping(&format!("{MAPPING}gateway: {{breaker: {{open_for: 1s}}, dedup: {{store: '{}'}}}}", store.url()));
+    // A fifth of a second's messages, so that the bound on repeats is far below what one fault could repeat.
+    let (prefetch, dedup) = (rate as usize / 5, format!("{{key: message_id, store: '{}'}}", store.url()));
+    world.mapping(&format!("{MAPPING}gateway: {{prefetch: {prefetch}, breaker: {{open_for: 1s}}, dedup: {dedup}}}"));
     world.edit(
         "${RABBITMQ_URL}",
         &json!(Vec::from_iter(relays.iter().map(|relay| world.url(relay.port) + "?heartbeat=2"))).to_string(),
@@ -134,7 +135,10 @@ async fn run(stack: Option<&OwnStack>, mut schedule: Vec<Trouble>, rate: f64, me
         for (label, body, _) in &state.accepted[std::mem::replace(&mut read, state.accepted.len())..] {
             *repeats.entry(label.clone()).or_default() += usize::from(!seen.insert((label.clone(), body.clone())));
         }
-        worst = repeats.into_values().fold(worst, usize::max);
+        // A lost reply repeats its own request, however small the prefetch is.
+        if !matches!(trouble, LostReplies) {
+            worst = repeats.into_values().fold(worst, usize::max);
+        }
     }
     while plain.confirmed() + keyed.confirmed() < messages {
         plain.advance(rate as usize).await;
@@ -154,7 +158,7 @@ async fn run(stack: Option<&OwnStack>, mut schedule: Vec<Trouble>, rate: f64, me
         started.elapsed()
     );
     assert!(tallies.iter().all(|tally| tally.lost == 0) && overtaken == 0);
-    assert!(worst <= 2 * PREFETCH, "two replicas have no more than that in flight for one queue");
+    assert!(worst <= 2 * prefetch, "two replicas have no more than that in flight for one queue");
     assert_eq!(rig.world.ready("hopgate.parked").await, 0);
 }
 

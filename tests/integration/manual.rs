@@ -114,7 +114,7 @@ async fn the_readmes_steps_and_the_example_programs_work() {
 
 #[test]
 fn imports_run_one_way() {
-    let order = "message contract attribute routing envelope flow mapping topology plan assess export rabbitmq aws bridge migrate admin cli";
+    let order = "problem message contract attribute routing envelope request flow mapping topology plan change route assess export rabbitmq aws locked bridge migrate admin cli simulation";
     let order: Vec<_> = order.split(' ').collect();
     let mut todo = vec![project("src")];
     while let Some(path) = todo.pop() {
@@ -139,5 +139,51 @@ fn imports_run_one_way() {
         {
             assert!(!order[rank + 1..].contains(&used), "{path:?} imports {used}");
         }
+    }
+}
+
+/// The files of one module that this text imports, by way of `super` or of what `mod.rs` passes on.
+fn imported_siblings(text: &str, index: &str, siblings: &[String]) -> Vec<String> {
+    let words = |text: &str| Vec::from_iter(text.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from));
+    let code = text.split("#[cfg(test)]").next().unwrap();
+    let paths = code
+        .split("super::")
+        .skip(1)
+        .map(|rest| &rest[..rest.find(if rest.starts_with('{') { [';'; 3] } else { [';', '(', '\n'] }).unwrap()]);
+    let named: Vec<_> = paths.flat_map(words).filter(|word| !word.is_empty()).collect();
+    let passes_on = |sibling: &String| {
+        let start = format!("use {sibling}::");
+        let uses = index.split(&start).skip(1);
+        uses.flat_map(|rest| words(rest.split(';').next().unwrap())).any(|word| named.contains(&word))
+    };
+    siblings.iter().filter(|sibling| named.contains(sibling) || passes_on(sibling)).cloned().collect()
+}
+
+#[test]
+fn no_files_import_each_other_in_a_circle() {
+    let mut folders = vec![project("src")];
+    while let Some(folder) = folders.pop() {
+        let paths: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+        folders.extend(paths.iter().filter(|path| path.is_dir()).cloned());
+        let read = |name: &str| std::fs::read_to_string(folder.join(name).with_extension("rs")).unwrap_or_default();
+        let (index, names) =
+            (read("mod"), paths.iter().map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned()));
+        let names: Vec<_> = names.filter(|name| !["mod", "tests"].contains(&name.as_str())).collect();
+        let has_code = ["fn ", "struct ", "enum "]
+            .iter()
+            .any(|word| index.lines().any(|line| !line.starts_with("//") && line.contains(word)));
+        assert!(
+            names.iter().all(|name| read(name).is_empty()) || !has_code,
+            "{folder:?}: mod.rs has code that its files could import"
+        );
+        let mut left: Vec<_> =
+            names.iter().map(|name| (name, imported_siblings(&read(name), &index, &names))).collect();
+        while let Some(at) = left
+            .iter()
+            .position(|(name, imports)| !left.iter().any(|(other, _)| other != name && imports.contains(other)))
+        {
+            left.remove(at);
+        }
+        assert!(left.is_empty(), "in {folder:?}, some of these import each other: {left:?}");
     }
 }

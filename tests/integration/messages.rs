@@ -207,10 +207,26 @@ async fn a_message_that_expires_in_a_tap_or_nests_too_deep_is_parked() {
 }
 
 #[tokio::test]
-async fn only_the_same_id_with_the_same_content_is_merged() {
+async fn by_default_a_message_that_is_published_again_arrives_again() {
+    for (order, queue) in [("", "q"), ("    order_by: routing_key", "q.fifo")] {
+        let world = World::new().await;
+        let _gateway = world.run(&(world.simple("classic", "100%").await + order)).await;
+        for state in ["on", "off", "on"] {
+            world.publish_with("x", "a", with_id("device-7"), state).await;
+        }
+        eventually("the third is handled", async || world.ready("q").await == 0 && world.sqs_depth(queue).await >= 2)
+            .await;
+        assert_eq!(world.bodies(queue, 3).await, ["off", "on", "on"]);
+    }
+}
+
+#[tokio::test]
+async fn a_named_key_merges_only_the_same_id_with_the_same_content() {
     let world = World::new().await;
     world.exchange("y", "fanout").await;
-    let gateway = both_paths(&world, "").await;
+    both_paths(&world, "").await.stop().await;
+    world.edit("exchanges:", "gateway: {dedup: {key: message_id}}\nexchanges:");
+    let gateway = world.gateway().await;
     world.bind("taken", "y", "").await;
     let died = |count| with_headers(json!({"x-death": [{"count": count}]})).with_message_id("1".into());
     for (properties, body) in [(BasicProperties::default(), "no id"), (with_id("1"), "same")] {

@@ -85,18 +85,6 @@ async fn apply_never_deletes_messages_or_declares_the_users_objects() {
     world.hopgate("apply --yes").await.expect(3, "as topic, not direct");
 }
 
-/// Runs the `rabbitmqctl` command that a refusal printed.
-async fn follow_advice(refusal: Ran) {
-    let command = refusal.stderr.lines().find_map(|line| line.split_once("rabbitmqctl ")).unwrap().1;
-    Ran::of(
-        tokio::process::Command::new("sh")
-            .arg("-c")
-            .arg(format!("'{}' ctl {command}", project("localstack/stack.py").display())),
-    )
-    .await
-    .ok();
-}
-
 #[tokio::test]
 async fn a_limit_that_could_drop_messages_is_refused_with_the_command_that_lifts_it() {
     let world = World::new().await;
@@ -106,12 +94,12 @@ async fn a_limit_that_could_drop_messages_is_refused_with_the_command_that_lifts
     world.mapping(&format!("queues: {{\"{name}\": {{stage: 100%}}}}"));
     let refusal =
         world.hopgate("apply --yes").await.expect(3, "after 5 redeliveries").expect(3, r#""max-length":1000"#);
-    follow_advice(refusal).await;
+    world.follow_advice(refusal).await;
     world.hopgate("apply --yes").await.ok();
 
     world.policy("limits", ".*", json!({"message-ttl": 60_000})).await;
     world.hopgate("plan").await.expect(3, "hopgate.parked: the policy \"limits\" sets message-ttl");
-    follow_advice(world.hopgate("apply --yes").await).await;
+    world.follow_advice(world.hopgate("apply --yes").await).await;
     world.hopgate("plan").await.ok();
 }
 

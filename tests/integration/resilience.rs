@@ -64,8 +64,8 @@ async fn sigterm_drains_without_a_repeat_and_kill_loses_nothing() {
     for (kind, stage) in [("quorum", "100%"), ("classic", "100%"), ("quorum", "sqs")] {
         let world = World::new().await;
         world.proxy.absorb(200);
-        world.apply(&world.simple(kind, stage).await).await;
-        let mut load = world.load(Pace(1000.0));
+        world.apply(&(world.simple(kind, stage).await + "gateway: {prefetch: 200}")).await;
+        let mut load = world.load(Pace(600.0));
         for _ in 0..2 {
             let gateway = world.gateway().await;
             load.advance(500).await;
@@ -77,7 +77,7 @@ async fn sigterm_drains_without_a_repeat_and_kill_loses_nothing() {
         gateway.crash().await;
         let _gateway = world.gateway().await;
         let tally = load.settle(|| world.proxy.accepted("q")).await;
-        assert!(tally.lost == 0 && tally.repeated <= 4000, "{tally:?}");
+        assert!(tally.lost == 0 && tally.repeated <= 200, "{tally:?}");
     }
 }
 
@@ -177,7 +177,7 @@ async fn many_busy_routes_share_their_requests_and_hold_up_no_other() {
     world.fill("", 20_000, |number| (format!("q{}", number % 5), Default::default(), b"busy".into())).await;
     world.proxy.inject(Fault::Stall);
     let with_few_files = r#"ulimit -Sn 128 && exec "$0" run --listen 127.0.0.1:0 --log-level error"#;
-    let _gateway = world.program("sh").args(["-c", with_few_files, env!("CARGO_BIN_EXE_hopgate")]).spawn().unwrap();
+    let _gateway = world.program("sh").args(["-c", with_few_files, &binary()]).spawn().unwrap();
     let stalled = || world.proxy.state().calls.iter().filter(|call| call.bodies.contains(&"busy".into())).count();
     eventually("the requests are used up", async || stalled() >= 1000).await;
     world.proxy.inject(Fault::None);
@@ -190,7 +190,7 @@ async fn many_busy_routes_share_their_requests_and_hold_up_no_other() {
 async fn throttling_lowers_the_request_rate_which_then_recovers() {
     let world = World::new().await;
     world.proxy.absorb(20);
-    world.apply(&world.simple("classic", "100%").await).await;
+    world.apply(&format!("  attempt_timeout: 5m\n{}", world.simple("classic", "100%").await)).await;
     world.fill_numbers("x", 8000).await;
     world.proxy.inject(Fault::Throttle(3));
     let gateway = world.start("").await;
@@ -204,9 +204,12 @@ async fn throttling_lowers_the_request_rate_which_then_recovers() {
         "{refused} refused"
     );
     world.proxy.inject(Fault::None);
-    eventually("all get through", async || world.proxy.accepted("q").len() == 8000).await;
-    let last_calls = |count| world.proxy.state().calls.iter().rev().nth(count).unwrap().at;
-    assert!(last_calls(0) - last_calls(100) < seconds(100.0 * 0.02), "several calls are in flight again");
+    // With no answers, the requests that pile up show the limit, however slow the machine is.
+    eventually("most get through", async || world.proxy.accepted("q").len() >= 6000).await;
+    world.proxy.inject(Fault::Stall);
+    let stalled = Instant::now();
+    world.fill_numbers("x", 1000).await;
+    eventually("many requests are in flight again", async || world.proxy.calls_since(stalled) >= 20).await;
 }
 
 #[tokio::test]
@@ -233,7 +236,8 @@ async fn a_route_pauses_when_sns_would_accept_and_not_deliver() {
     gateway.await_ready(false).await;
     world.publish("x", "a", "second").await;
     world.hopgate("apply --yes").await.ok();
-    assert_eq!(world.bodies("q", 1).await, ["second"]);
+    // No good check came between the first message and the damage, so it may have been missed.
+    assert_eq!(world.bodies("q", 2).await, ["first", "second"]);
 }
 
 #[tokio::test]
@@ -313,7 +317,8 @@ async fn a_stuck_key_holds_up_only_itself() {
 async fn replicas_share_a_cache_and_go_on_without_it() {
     let world = World::new().await;
     let store = Valkey::start(&world).await;
-    let mapping = world.simple("classic", "100%").await + &format!("gateway: {{dedup: {{store: '{}'}}}}", store.url());
+    let mapping = world.simple("classic", "100%").await
+        + &format!("gateway: {{dedup: {{key: message_id, store: '{}'}}}}", store.url());
     for _ in 0..2 {
         let gateway = world.run(&mapping).await;
         world.publish_with("x", "a", with_id("1"), "once").await;

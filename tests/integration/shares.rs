@@ -1,10 +1,90 @@
 //! A share of a queue's flow.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 
 use crate::support::*;
+
+/// The seconds between the broker's reports.
+fn statistics_interval() -> f64 {
+    std::env::var("RABBITMQ_STATISTICS_SECONDS").map_or(5.0, |seconds| seconds.parse().unwrap())
+}
+
+/// Fetches one message after another, as Symfony and Laravel do, and counts them.
+async fn poll(world: &World, handled: &AtomicUsize) {
+    let channel = world.channel().await;
+    loop {
+        match channel.basic_get("q".into(), Default::default()).await.unwrap() {
+            Some(message) => {
+                message.ack(Default::default()).await.unwrap();
+                handled.fetch_add(1, Relaxed);
+            }
+            None => sleep(seconds(0.1)).await,
+        }
+    }
+}
+
+/// Checks the share of five bursts of 500, and what `status` says of it.
+async fn bursts(percent: u8, period: f64, has_pollers: bool) {
+    let (world, polled) = (World::new().await, AtomicUsize::new(0));
+    world.proxy.absorb(20);
+    let mapping = world.simple("classic", &format!("{percent}%")).await;
+    let old = if has_pollers { None } else { Some(world.old_consumer("q", Duration::ZERO).await) };
+    let _gateway = world.run(&mapping).await;
+    let publish = async {
+        for _ in 0..5 {
+            sleep(seconds(period)).await;
+            world.fill_numbers("x", 500).await;
+        }
+        let handled = || polled.load(Relaxed) + old.as_ref().map_or(0, |old| old.handled().len());
+        eventually("all are handled", async || handled() + world.proxy.accepted("q").len() == 2500).await;
+        sleep(seconds(statistics_interval() + 3.0)).await;
+    };
+    tokio::select! { () = publish => {}, () = poll(&world, &polled), if has_pollers => {} }
+    let (share, shown) = (world.proxy.accepted("q").len() as f64 / 25.0, world.status().await["share"].as_f64());
+    println!("{percent}% of bursts every {period} s, with pollers {has_pollers}: {share:.1}%; status says {shown:.1?}");
+    assert!(
+        (share - f64::from(percent)).abs() <= 3.0
+            && shown.is_some_and(|shown| (shown - f64::from(percent)).abs() <= 5.0)
+    );
+}
+
+#[tokio::test]
+async fn a_share_holds_over_five_bursts() {
+    tokio::join!(bursts(25, 15.0, false), bursts(90, 15.0, false), bursts(25, 15.0, true));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes minutes"]
+async fn shares_hold_over_five_bursts_a_minute_apart() {
+    join_all([5, 25, 90].into_iter().flat_map(|percent| [bursts(percent, 60.0, false), bursts(percent, 60.0, true)]))
+        .await;
+}
+
+#[tokio::test]
+async fn a_consumer_that_polls_counts_as_an_old_consumer() {
+    let (world, polled) = (World::new().await, AtomicUsize::new(0));
+    world.proxy.absorb(20);
+    let _gateway = world.run(&world.simple("classic", "25%").await).await;
+    let _load = world.load(Pace(100.0));
+    let measure = async {
+        sleep(seconds(4.0 * statistics_interval())).await;
+        let counts = || [world.proxy.accepted("q").len() as f64, polled.load(Relaxed) as f64];
+        let before = counts();
+        sleep(seconds(6.0 * statistics_interval())).await;
+        let [ours, theirs] = [0, 1].map(|side| counts()[side] - before[side]);
+        println!("25% beside a poller: {:.1}%", 100.0 * ours / (ours + theirs));
+        assert!((100.0 * ours / (ours + theirs) - 25.0).abs() <= 3.0, "{ours} and {theirs}");
+        assert_eq!(world.status().await["old_consumers"], 1);
+        world.cutover("q 100%").await;
+        world.hopgate("cutover q sqs --yes").await.expect(3, "old consumers are still attached");
+    };
+    tokio::select! { () = measure => {}, () = poll(&world, &polled) => {} }
+}
 
 /// The per cent that went to SQS in the measured time.
 async fn measure(percent: u8, replicas: usize, backlog: usize, measured: f64) -> f64 {
@@ -16,8 +96,8 @@ async fn measure(percent: u8, replicas: usize, backlog: usize, measured: f64) ->
     let _gateways = join_all((0..replicas).map(|_| world.gateway())).await;
     let _load = world.load(Pace(210.0));
     world.cutover(&format!("q {percent}%")).await;
-    // The broker's counters take a few of their five-second rounds to show a new load.
-    sleep(seconds(20.0)).await;
+    // The broker's counters take a few of their rounds to show a new load.
+    sleep(seconds(4.0 * statistics_interval())).await;
     let counts = || [world.proxy.accepted("q").len() as f64, old.handled().len() as f64];
     let before = counts();
     sleep(seconds(measured)).await;

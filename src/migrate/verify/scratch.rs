@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
-    mapping::{Binding, Exchange, Kind, Layout, Paths, Producers, Queue, Side, Stage},
+    mapping::{Binding, Exchange, ExchangeKind, Layout, Paths, Producers, Queue, Side, Stage},
     plan::Applied,
     routing::Rule,
     topology::{BindingInfo, Topology, is_ours},
@@ -13,7 +13,7 @@ use crate::{
 type Bound = Vec<(String, Rule)>;
 
 pub struct RealExchange {
-    pub kind: Kind,
+    pub kind: ExchangeKind,
     pub alternate: Option<String>,
     pub feeders: Bound,
 }
@@ -78,7 +78,7 @@ impl Reference {
                 },
                 (None, None) => continue,
             };
-            if !matches!(exchange.kind, Kind::Plugin(_)) {
+            if !matches!(exchange.kind, ExchangeKind::Plugin(_)) {
                 todo.extend(exchange.feeders.iter().map(|(source, _)| source.clone()));
                 reference.exchanges.insert(name, exchange);
             }
@@ -122,7 +122,7 @@ impl Scratch {
                 .map(|(source, rule)| Binding::new(&scratch.name("exchange", source), rule))
                 .collect()
         };
-        let plain = |name: &&String| !matches!(original.exchanges[*name].kind, Kind::Plugin(_));
+        let plain = |name: &&String| !matches!(original.exchanges[*name].kind, ExchangeKind::Plugin(_));
         // `name` keeps the labels as they are, so that a deployed filter means the same here.
         let exchanges = original.exchanges.iter().filter(|(name, _)| plain(name)).map(|(name, exchange)| {
             let copy = Exchange {
@@ -142,6 +142,7 @@ impl Scratch {
                 stage,
                 name: queue.name.clone().or(Some(crate::mapping::legalise(name))),
                 bindings: renamed(&queue.bindings),
+                consumed: true,
                 ..queue.clone()
             };
             (scratch.name("queue", name), copy)

@@ -7,7 +7,7 @@ use lapin::{
 };
 use reqwest::Method;
 
-use super::{BasicProperties, Json, World, eventually, http, json, table};
+use super::{BasicProperties, Json, Ran, World, eventually, http, json, project, table};
 
 /// A channel in confirm mode, and its connection.
 pub async fn connect(url: &str) -> lapin::Result<(Connection, Channel)> {
@@ -51,6 +51,58 @@ impl World {
             json!({"pattern": pattern, "definition": definition, "apply-to": "all"}),
         )
         .await;
+    }
+
+    /// The exchanges that the queue is bound to, each with its key.
+    pub async fn bindings_of(&self, queue: &str) -> Vec<String> {
+        let all = self.api(Method::GET, "bindings/VHOST", Json::Null).await;
+        let own =
+            all.as_array().unwrap().iter().filter(|binding| binding["destination"] == queue && binding["source"] != "");
+        own.map(|binding| {
+            format!("{} {}", binding["source"].as_str().unwrap(), binding["routing_key"].as_str().unwrap())
+        })
+        .collect()
+    }
+
+    pub async fn live_tap(&self) -> String {
+        self.names("queues", "hopgate.live").await.pop().unwrap()
+    }
+
+    /// Takes the commands' lock, until the connection is dropped.
+    pub async fn hold_lock(&self) -> Connection {
+        let options = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
+        loop {
+            let (connection, channel) = connect(&self.url(self.port)).await.unwrap();
+            if channel.queue_declare("hopgate.lock".into(), options, Default::default()).await.is_ok() {
+                return connection;
+            }
+        }
+    }
+
+    /// The steps that the switch under way has recorded.
+    pub async fn switch_steps_done(&self) -> Option<u64> {
+        let parts = self.api(Method::GET, "exchanges/VHOST/hopgate.state/bindings/source", Json::Null).await;
+        let texts = parts.as_array()?.iter().filter_map(|part| part["arguments"]["x-hopgate-data"].as_str());
+        texts.flat_map(serde_json::from_str::<Json>).filter_map(|state| state["switches"][0]["done"].as_u64()).max()
+    }
+
+    /// Runs a cutover, and kills it once its switch has recorded this many steps.
+    pub async fn interrupt_cutover(&self, queues_and_stage: &str, steps: u64) {
+        let mut command = self.command(&format!("cutover {queues_and_stage} --yes --json"));
+        let mut cutover = command.stdout(std::process::Stdio::null()).spawn().unwrap();
+        while self.switch_steps_done().await < Some(steps) {
+            assert_eq!(cutover.try_wait().unwrap(), None, "the command ended before step {steps}");
+            super::sleep(super::seconds(0.02)).await;
+        }
+        cutover.start_kill().unwrap();
+        assert_eq!(cutover.wait().await.unwrap().code(), None, "the command had ended by itself");
+    }
+
+    /// Runs the `rabbitmqctl` command that a refusal printed.
+    pub async fn follow_advice(&self, refusal: Ran) {
+        let command = refusal.stderr.lines().find_map(|line| line.split_once("rabbitmqctl ")).unwrap().1;
+        let line = format!("'{}' ctl {command}", project("localstack/stack.py").display());
+        Ran::of(self.program("sh").args(["-c", &line])).await.ok();
     }
 
     /// Publishes through another port from now on.

@@ -143,6 +143,9 @@ fn measure(policy: &Json) -> Result<(usize, usize), String> {
         let tests = tests.as_array().filter(|tests| !tests.is_empty()).ok_or("a key needs a list that is not empty")?;
         if key == "$or" {
             require(tests.len() > 1, "$or needs two branches")?;
+            let operators = ["prefix", "suffix", "numeric", "exists", "cidr", "anything-but", "equals-ignore-case"];
+            let is_recognised = tests.iter().all(|branch| operators.iter().all(|name| branch.get(name).is_none()));
+            require(is_recognised, "a key in $or has an operator's name")?;
             let branches = tests.iter().map(measure).collect::<Result<Vec<_>, _>>()?;
             keys += branches.iter().map(|branch| branch.0).sum::<usize>();
             combinations *= branches.iter().map(|branch| branch.1).sum::<usize>();

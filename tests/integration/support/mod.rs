@@ -35,6 +35,11 @@ pub fn setting(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("{name} is not set; run the tests with `make test`"))
 }
 
+/// The hopgate under test. `HOPGATE_BINARY` names another, such as an earlier release.
+pub fn binary() -> String {
+    std::env::var("HOPGATE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_hopgate").into())
+}
+
 pub fn project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }

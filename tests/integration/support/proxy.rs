@@ -40,6 +40,10 @@ pub enum Fault {
     LoseReplies(f64),
     /// Sends beyond this many in a tenth of a second are throttled.
     Throttle(usize),
+    /// Calls of this action are denied.
+    Deny(&'static str),
+    /// Until then, queues look empty, both in their counts and to a poll.
+    Lag(Instant),
 }
 
 pub struct Call {
@@ -71,6 +75,9 @@ pub struct Proxy {
 enum Verdict {
     Forward,
     Stall,
+    /// A reply that has nothing in it.
+    Empty,
+    WithoutCounts,
     Error(u16, &'static str, &'static str),
     /// Which entries succeed.
     Answer(Vec<bool>),
@@ -89,6 +96,11 @@ impl Inner {
         let mut succeeds = vec![true; entries.len()];
         match &mut self.fault {
             Fault::Down => return Verdict::Error(503, "ServiceUnavailable", "down"),
+            Fault::Deny(action) if request.action == *action => return Verdict::Error(403, "AuthorizationError", "no"),
+            Fault::Lag(until) if now < *until && request.action == "ReceiveMessage" => return Verdict::Empty,
+            Fault::Lag(until) if now < *until && request.action == "GetQueueAttributes" => {
+                return Verdict::WithoutCounts;
+            }
             _ if !request.is_send() => return Verdict::Forward,
             Fault::Stall => return Verdict::Stall,
             &mut Fault::Refuse(part, status, code, message) if request.target.contains(part) => {
@@ -174,6 +186,15 @@ async fn handle(
     }
     match verdict {
         Verdict::Forward => forward(method, uri, headers, body).await,
+        Verdict::Empty => {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            "{}".into_response()
+        }
+        Verdict::WithoutCounts => {
+            let (head, body) = forward(method, uri, headers, body).await.into_parts();
+            let text = String::from_utf8(axum::body::to_bytes(body, usize::MAX).await.unwrap().into()).unwrap();
+            (head.status, text.replace("ApproximateNumberOfMessages", "Late")).into_response()
+        }
         Verdict::Stall => std::future::pending().await,
         Verdict::Answer(succeeds) => answer(&request, &succeeds),
         Verdict::Error(status, code, message) => {

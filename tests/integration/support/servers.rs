@@ -75,6 +75,12 @@ impl OwnStack {
         command
     }
 
+    /// Two seconds.
+    pub async fn shorten_consumer_timeout(&self) {
+        let call = "application:set_env(rabbit, consumer_timeout, 2000), application:set_env(rabbit, channel_tick_interval, 500).";
+        self.run(&["ctl", "eval", call]).await;
+    }
+
     pub async fn run(&self, arguments: &[&str]) {
         Ran::of(self.command().args(arguments)).await.ok();
     }

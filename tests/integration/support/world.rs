@@ -11,7 +11,7 @@ use hopgate::envelope::{Data, Envelope};
 use reqwest::Method;
 use tokio::process::Command;
 
-use super::{Json, PATIENCE, Proxy, json, setting};
+use super::{Json, PATIENCE, Proxy, binary, json, setting};
 
 pub struct World {
     /// The virtual host. With a dash, it is the AWS prefix.
@@ -153,7 +153,7 @@ impl World {
 
     /// The words of `line` are split at spaces.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = self.program(env!("CARGO_BIN_EXE_hopgate"));
+        let mut command = self.program(binary());
         command.args(line.split_whitespace());
         command
     }

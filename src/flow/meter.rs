@@ -1,4 +1,4 @@
-//! A prefetch limit counts messages, not bytes. So reading pauses while too many bytes are held.
+//! A count that all routes share, such as the bytes that they hold, with its limit.
 
 use std::sync::{
     Arc,
@@ -7,31 +7,40 @@ use std::sync::{
 
 use tokio::sync::Notify;
 
-/// The bytes of the deliveries that this process holds.
-pub struct Buffered {
+pub struct Meter {
     limit: usize,
     held: AtomicUsize,
     freed: Notify,
 }
 
 /// Counts towards the limit until it is dropped.
-pub struct Held(Arc<Buffered>, usize);
+pub struct Held(Arc<Meter>, usize);
 
-impl Buffered {
+impl Meter {
     pub fn new(limit: usize) -> Arc<Self> {
         Arc::new(Self { limit, held: AtomicUsize::new(0), freed: Notify::new() })
     }
 
-    pub fn hold(self: &Arc<Self>, bytes: usize) -> Held {
-        self.held.fetch_add(bytes, SeqCst);
-        Held(self.clone(), bytes)
+    pub fn hold(self: &Arc<Self>, amount: usize) -> Held {
+        self.held.fetch_add(amount, SeqCst);
+        Held(self.clone(), amount)
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// The part of the limit that is in use. Nothing keeps it from passing 1.
+    pub fn load(&self) -> f64 {
+        self.held.load(SeqCst) as f64 / self.limit as f64
     }
 
     pub fn is_full(&self) -> bool {
         self.held.load(SeqCst) >= self.limit
     }
 
-    pub(super) async fn room(&self) {
+    /// Returns once it is not full.
+    pub async fn room(&self) {
         loop {
             // Made before the check, so that it misses nothing.
             let freed = self.freed.notified();
@@ -40,6 +49,12 @@ impl Buffered {
             }
             freed.await;
         }
+    }
+}
+
+impl Held {
+    pub fn amount(&self) -> usize {
+        self.1
     }
 }
 

@@ -1,0 +1,127 @@
+//! What one running gateway has, and what it knows just now.
+
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    metrics::{Histograms, Metrics},
+    shared_cache::SharedCache,
+};
+use crate::{
+    aws::Aws,
+    mapping::Mapping,
+    plan::{Account, Snapshot},
+    rabbitmq::{Broker, Link, Publisher},
+    route::{Conditions, Counters, Health, Route, Shared},
+};
+
+/// How long the broker may go unread before the replica is not ready. Its routes go on.
+const STALE: Duration = Duration::from_secs(30);
+
+/// A route that panics is started again, so a poisoned lock is no reason to stop.
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A route that is running or draining.
+pub struct Running {
+    pub route: Arc<Route>,
+    pub account: Account,
+    pub conditions: watch::Sender<Conditions>,
+    pub stop: CancellationToken,
+    pub counters: Arc<Counters>,
+    pub histograms: Histograms,
+    pub health: Mutex<Health>,
+}
+
+pub struct Replica {
+    pub broker: Broker,
+    pub aws: Arc<Aws>,
+    pub(super) name: String,
+    pub(super) shared: Arc<Shared>,
+    pub(super) shared_cache: Option<SharedCache>,
+    pub(super) consuming: Arc<Link>,
+    pub(super) publisher: Publisher,
+    pub(super) metrics: Metrics,
+    pub(super) state: Mutex<Arc<Snapshot>>,
+    pub(super) routes: Mutex<Vec<Arc<Running>>>,
+    /// When the broker was last read, and why it was not since.
+    pub(super) reading: Mutex<(Instant, Option<String>)>,
+    /// What is wrong with the broker that belongs to no one route.
+    pub(super) defects: Mutex<Vec<String>>,
+    /// The revision that it must have reached to be ready.
+    awaited: AtomicU64,
+}
+
+impl Replica {
+    pub fn new(mapping: &Mapping, broker: Broker, aws: Arc<Aws>) -> anyhow::Result<Arc<Self>> {
+        let shared = Shared::new(&mapping.gateway, mapping.aws.bucket.clone());
+        Ok(Arc::new(Self {
+            name: format!("{}-{:06x}", crate::host_name(), fastrand::u32(..1 << 24)),
+            shared_cache: SharedCache::new(mapping)?,
+            consuming: Link::for_consuming(&broker.connector, shared.buffer.clone()).into(),
+            publisher: Publisher::new(&broker.connector, "publisher"),
+            metrics: Metrics::default(),
+            state: Mutex::default(),
+            routes: Mutex::default(),
+            reading: Mutex::new((Instant::now(), None)),
+            defects: Mutex::default(),
+            awaited: AtomicU64::new(1),
+            broker,
+            aws,
+            shared,
+        }))
+    }
+
+    pub fn state(&self) -> Arc<Snapshot> {
+        locked(&self.state).clone()
+    }
+
+    /// Keeps the replica from being ready before it follows this revision.
+    pub fn await_revision(&self, revision: u64) {
+        self.awaited.store(revision.max(1), Relaxed);
+    }
+
+    /// Whether this process is about to apply its mapping.
+    pub(super) fn is_applying(&self) -> bool {
+        self.awaited.load(Relaxed) > 1
+    }
+
+    /// What keeps the whole replica from being ready.
+    pub(super) fn own_problems(&self) -> Vec<String> {
+        let (read_at, failure) = locked(&self.reading).clone();
+        let why = failure.unwrap_or_else(|| "the management API does not answer".into());
+        let stale = (read_at.elapsed() > STALE)
+            .then(|| format!("the broker was last read {} s ago: {why}", read_at.elapsed().as_secs()));
+        locked(&self.defects).iter().cloned().chain(stale).collect()
+    }
+
+    /// Why the replica is not ready. Empty when every route is working or standing by.
+    pub fn problems(&self) -> Vec<String> {
+        if self.state().revision < self.awaited.load(Relaxed) {
+            return vec!["waiting for the mapping to be applied".into()];
+        }
+        let routes = locked(&self.routes).clone().into_iter().filter_map(|running| {
+            let health = Some(locked(&running.health).clone()).filter(|health| !health.is_good())?;
+            Some(format!("{}: {}", running.route.queue, health.problem.as_deref().unwrap_or("starting")))
+        });
+        self.own_problems().into_iter().chain(routes).collect()
+    }
+
+    /// Everything, in the OpenMetrics text format.
+    pub fn metrics_text(&self) -> String {
+        let routes = locked(&self.routes).clone();
+        self.metrics.text(
+            routes.iter().map(|running| (&*running.route, locked(&running.health).clone())),
+            self.own_problems().is_empty(),
+        )
+    }
+}

@@ -1,0 +1,77 @@
+//! What every command starts from.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    aws::Aws,
+    change::{Progress, execute},
+    locked::Locked,
+    mapping::Mapping,
+    plan::{Account, Finding, Names, Refused, Snapshot, Step},
+    rabbitmq::{Broker, Lock},
+};
+
+const LOCK_POLL: Duration = Duration::from_millis(200);
+/// The lock outlives a command that has ended by a moment, which is not worth a line.
+const QUIET_WAIT: Duration = Duration::from_millis(400);
+
+/// A mapping, with the two systems that it is about.
+#[derive(Clone)]
+pub struct Migration {
+    pub mapping: Arc<Mapping>,
+    pub broker: Broker,
+    pub aws: Arc<Aws>,
+    pub progress: Arc<dyn Progress>,
+}
+
+impl Migration {
+    pub async fn new(mapping: Mapping, progress: Arc<dyn Progress>) -> anyhow::Result<Self> {
+        let (broker, aws) = (Broker::new(&mapping.rabbitmq, Names::default())?, Aws::new(&mapping.aws).await?);
+        Ok(Self { mapping: Arc::new(mapping), broker, aws, progress })
+    }
+
+    /// Waits for the lock, and then finishes any switch that an interrupted command left.
+    pub async fn lock(&self, purpose: &str, patience: Duration) -> anyhow::Result<Lock> {
+        let (Broker { admin, names, .. }, started, mut said) = (&self.broker, Instant::now(), String::new());
+        let lock = loop {
+            if let Some(lock) = admin.try_lock(names, purpose).await? {
+                break lock;
+            }
+            let holder = admin.lock_holder(names).await;
+            if started.elapsed() >= patience {
+                let remedy = "try again when it has finished, or allow more time with --lock-timeout";
+                return Err(Refused::error(
+                    self.mapping.rabbitmq.vhost(),
+                    format!("{holder} is changing this virtual host"),
+                    remedy,
+                ));
+            }
+            if started.elapsed() > QUIET_WAIT && said != holder {
+                self.progress.begin(&format!("Waiting for the lock, which {holder} holds"), 0);
+                said = holder;
+            }
+            tokio::time::sleep(LOCK_POLL.mul_f64(0.5 + fastrand::f64())).await;
+        };
+        let mut state = self.broker.store().load().await?;
+        if !state.applied.switches.is_empty() {
+            let (account, steps) = (state.applied.account.clone(), [Step::Resume(state.applied.switches.clone())]);
+            self.execute(&lock, &account, &mut state, &steps).await?;
+        }
+        Ok(lock)
+    }
+
+    /// Returns what is still draining.
+    pub(super) async fn execute(
+        &self,
+        lock: &Lock,
+        account: &Account,
+        state: &mut Snapshot,
+        steps: &[Step],
+    ) -> anyhow::Result<Vec<Finding>> {
+        let Self { broker, aws, progress, .. } = self;
+        execute(&Locked { broker, aws, account, lock, progress: &**progress }, state, steps).await
+    }
+}

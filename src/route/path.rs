@@ -1,0 +1,174 @@
+//! The way from a tap's topic to its SQS queues. SNS reports success even when that way is broken,
+//! so it is checked apart from the sends. A live tap keeps a copy of all that it has sent since the
+//! last good check, for the members that turn out to have missed it.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tracing::warn;
+
+use super::dedup::Destinations;
+use crate::{
+    flow::{Held, Meter},
+    message::Raw,
+    plan::PathCheck,
+    problem::one_line,
+    request::Failure,
+};
+
+/// How often the way is checked, and how often while something is wrong.
+const CHECK_EVERY: Duration = Duration::from_secs(30);
+const RECHECK_EVERY: Duration = Duration::from_secs(5);
+/// SNS delivers a moment after it accepts. So while there is room, a copy outlasts a check this soon after it.
+const DELIVERY_TIME: Duration = Duration::from_secs(3);
+/// What a copy takes in memory besides its bytes.
+const OVERHEAD: usize = 160;
+/// Each tap may use this part of the room for copies, whatever the others hold.
+const OWN_PART: usize = 64;
+
+struct Copy {
+    sent_at: Instant,
+    raw: Raw,
+    to: Destinations,
+    held: Held,
+}
+
+pub struct Path {
+    is_live: bool,
+    /// False until the first check, and after SNS said that the topic is gone.
+    is_known: bool,
+    blockage: Option<String>,
+    check_failure: Option<String>,
+    next_check: Instant,
+    /// When the check that is under way began.
+    checking_since: Option<Instant>,
+    editions: Vec<String>,
+    /// The members that may have missed the copies, by index.
+    missed_by: BTreeSet<usize>,
+    copies: VecDeque<Copy>,
+    bytes: usize,
+    room: Arc<Meter>,
+}
+
+impl Path {
+    pub fn new(is_live: bool, room: Arc<Meter>, now: Instant) -> Self {
+        Self {
+            is_live,
+            is_known: false,
+            blockage: None,
+            check_failure: None,
+            next_check: now,
+            checking_since: None,
+            editions: Vec::new(),
+            missed_by: BTreeSet::new(),
+            copies: VecDeque::new(),
+            bytes: 0,
+            room,
+        }
+    }
+
+    /// Whether the tap may read and send.
+    pub fn is_open(&self) -> bool {
+        self.is_known && self.blockage.is_none() && self.missed_by.is_empty()
+    }
+
+    fn takes_much_room(&self) -> bool {
+        self.bytes > self.room.limit() / OWN_PART
+    }
+
+    /// Whether there is room for more copies. If not, sending waits for the next check.
+    pub fn has_room(&self) -> bool {
+        !self.takes_much_room() || !self.room.is_full()
+    }
+
+    /// Whether it has copies that a check could still settle.
+    pub fn awaits_check(&self) -> bool {
+        self.is_open() && !self.copies.is_empty() && self.check_failure.is_none()
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        let resending = || (!self.missed_by.is_empty()).then(|| "it is sending again what SNS may have dropped".into());
+        self.blockage.clone().or(self.check_failure.clone()).or_else(resending)
+    }
+
+    /// Notes what SNS has accepted.
+    pub fn keep(&mut self, raw: Raw, to: Destinations, now: Instant) {
+        if self.is_live {
+            let held = self.room.hold(raw.head.len() + raw.body.len() + OVERHEAD);
+            self.bytes += held.amount();
+            self.copies.push_back(Copy { sent_at: now, raw, to, held });
+        }
+    }
+
+    /// A topic that comes back has no subscriptions, so it must be checked before it is used.
+    pub fn topic_is_gone(&mut self, now: Instant) {
+        (self.is_known, self.next_check) = (false, now);
+    }
+
+    /// Whether to start a check now. With `is_leaving`, the route waits for its copies to be settled.
+    pub fn starts_check(&mut self, is_leaving: bool, now: Instant) -> bool {
+        let is_filling = self.takes_much_room() && self.room.load() >= 0.5;
+        let is_due = now >= self.next_check || self.awaits_check() && (is_leaving || is_filling);
+        let starts = is_due && self.checking_since.is_none();
+        self.checking_since = self.checking_since.or(starts.then_some(now));
+        starts
+    }
+
+    pub fn checked(&mut self, result: Result<Vec<PathCheck>, Failure>, is_leaving: bool, now: Instant) {
+        let (began, said) = (self.checking_since.take().unwrap_or(now), self.problem());
+        match result {
+            Err(failure) => self.check_failure = Some(format!("delivery cannot be checked: {}", one_line(&failure))),
+            Ok(checks) => self.judge(&checks),
+        }
+        if self.awaits_check() {
+            while let Some(copy) = self.copies.front() {
+                let margin = if is_leaving || self.room.load() > 0.25 { Duration::ZERO } else { DELIVERY_TIME };
+                if copy.sent_at + margin > began {
+                    break;
+                }
+                self.bytes -= copy.held.amount();
+                self.copies.pop_front();
+            }
+        }
+        self.next_check = now + if self.problem().is_some() { RECHECK_EVERY } else { CHECK_EVERY };
+        self.problem().filter(|problem| said.as_ref() != Some(problem)).inspect(|problem| warn!("{problem}"));
+    }
+
+    fn judge(&mut self, checks: &[PathCheck]) {
+        let may_have_sent = self.is_live && (self.is_open() || !self.copies.is_empty());
+        for (member, check) in checks.iter().enumerate().filter(|_| may_have_sent) {
+            let was_mended = self.editions.get(member).is_some_and(|edition| *edition != check.edition);
+            if was_mended || check.blockage.as_ref().is_some_and(|blockage| blockage.misses_messages) {
+                self.missed_by.insert(member);
+            }
+        }
+        self.editions = checks.iter().map(|check| check.edition.clone()).collect();
+        let blockage = checks.iter().find_map(|check| check.blockage.as_ref());
+        let is_settling = self.is_live && checks.iter().any(|check| check.is_settling);
+        self.blockage = blockage
+            .map(|blockage| format!("paused, because {}", one_line(&blockage.problem)))
+            .or(is_settling.then(|| "paused for up to 15 minutes, until AWS has applied the repair".into()));
+        (self.is_known, self.check_failure) = (true, None);
+    }
+
+    /// The first member that may have missed messages.
+    pub fn missed_by(&self) -> Option<usize> {
+        self.missed_by.first().copied()
+    }
+
+    /// What was sent to the member with this id since the last good check, oldest first.
+    pub fn copies_for(&self, id: u64) -> impl Iterator<Item = Raw> {
+        self.copies.iter().filter(move |copy| copy.to.contains(&id)).map(|copy| copy.raw.clone())
+    }
+
+    /// The member has its copies now, or they are parked.
+    pub fn made_good(&mut self, member: usize) {
+        self.missed_by.remove(&member);
+        if self.missed_by.is_empty() {
+            (self.copies, self.bytes) = (VecDeque::new(), 0);
+        }
+    }
+}

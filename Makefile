@@ -24,7 +24,9 @@ test-on-stack:
 	@$(call IF_INSTALLED,promtool,promtool_)
 
 soak:
-	$(STACK) cargo test --locked --release --test integration -- --ignored --nocapture --test-threads 1 $(or $(ONLY),the_long_run within_two_points)
+	$(if $(ONLY),,HOPGATE_HISTORIES=200000 cargo test --locked --lib -- --nocapture the_promises_hold)
+	$(STACK) cargo test --locked --release --test integration -- --include-ignored --nocapture --test-threads 1 $(or $(ONLY),the_long_run within_two_points a_minute_apart)
+	$(if $(ONLY),,RABBITMQ_STATISTICS_SECONDS=60 HOPGATE_STACK_PORT=21720 $(MAKE) soak ONLY="within_two_points a_minute_apart that_polls")
 
 bench: release
 	$(STACK) cargo bench --locked --bench bench -- $(ONLY)

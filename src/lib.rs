@@ -32,6 +32,8 @@ pub mod migrate;
 pub mod admin;
 pub mod cli;
 
+#[cfg(test)]
+mod simulation;
 
 /// The text with escapes for whatever could break a line or steer a terminal.
 pub fn printable(text: &str) -> String {

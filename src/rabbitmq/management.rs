@@ -18,7 +18,7 @@ use crate::{
 };
 
 const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy,operator_policy,effective_policy_definition,\
-    delivery_limit,messages,consumers,consumer_utilisation,messages_ready,messages_unacknowledged,message_bytes,message_stats";
+    delivery_limit,members,messages,consumers,consumer_utilisation,messages_ready,messages_unacknowledged,message_bytes,message_stats";
 /// Listing tens of thousands of bindings takes a broker much longer than connecting does.
 const READ_TIMEOUTS: u32 = 6;
 
@@ -137,11 +137,22 @@ impl Management {
         Ok(self.list("queues", Some("name")).await?.into_iter().map(|queue: QueueInfo| queue.name).collect())
     }
 
-    /// The cluster's nodes. Unlike `/api/nodes`, this list needs no monitoring tag.
-    pub async fn nodes(&self) -> anyhow::Result<Nodes> {
+    /// The nodes that the virtual host lists. RabbitMQ 4 leaves out those that are down.
+    async fn listed_nodes(&self) -> anyhow::Result<Nodes> {
         let vhosts: Vec<Json> = self.get(&["vhosts"], Some("name,cluster_state")).await?.unwrap_or_default();
         let ours = vhosts.into_iter().find(|vhost| vhost["name"] == self.vhost);
         Ok(ours.and_then(|mut vhost| serde_json::from_value(vhost["cluster_state"].take()).ok()).unwrap_or_default())
+    }
+
+    /// The cluster's nodes. Only the monitoring tag may list them all. Without it, one that is down is
+    /// known from the quorum queues that have a member there.
+    pub async fn nodes(&self) -> anyhow::Result<Nodes> {
+        let listed = self.listed_nodes().await?;
+        if let Ok(Some(all)) = self.get::<Vec<Json>>(&["nodes"], Some("name")).await {
+            return Ok(listed.with(all.iter().filter_map(|node| node["name"].as_str())));
+        }
+        let queues: Vec<QueueInfo> = self.list("queues", Some("name,members")).await?;
+        Ok(listed.with(queues.iter().flat_map(QueueInfo::nodes)))
     }
 
     /// Changes whenever a binding or a queue comes or goes, and costs the broker much less than `topology`.
@@ -182,7 +193,7 @@ impl Management {
             self.list("policies", None),
             self.list("operator-policies", None),
             self.list("consumers", Some("consumer_tag,exclusive,queue.name")),
-            self.nodes(),
+            self.listed_nodes(),
         )?;
         let definitions = Definitions {
             rabbitmq_version: overview.and_then(|overview| Some(overview["rabbitmq_version"].as_str()?.into())),
@@ -195,7 +206,7 @@ impl Management {
             ..Definitions::default()
         };
         let mut topology = definitions.topology(&self.vhost);
-        topology.nodes = nodes;
+        topology.nodes = nodes.with(topology.queues.values().flat_map(QueueInfo::nodes));
         Ok(topology)
     }
 

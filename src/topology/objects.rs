@@ -72,6 +72,9 @@ pub struct QueueInfo {
     /// A number, or `unlimited`. Reported for quorum queues from RabbitMQ 4.0.
     #[serde(skip_serializing)]
     pub delivery_limit: Option<Json>,
+    /// The nodes that a quorum queue or a stream is on.
+    #[serde(default, deserialize_with = "lenient", skip_serializing)]
+    pub members: Vec<String>,
     #[serde(skip_serializing)]
     pub consumers: Option<u64>,
     #[serde(skip_serializing)]
@@ -110,6 +113,10 @@ pub struct Rate {
 }
 
 impl QueueInfo {
+    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.members.iter().map(String::as_str)
+    }
+
     /// `classic`, `quorum` or `stream`.
     pub fn kind(&self) -> &str {
         let argument = self.arguments.get("x-queue-type").and_then(Json::as_str);

@@ -16,6 +16,13 @@ use crate::{
 pub struct Nodes(pub BTreeMap<String, String>);
 
 impl Nodes {
+    /// Adds those of these nodes that it lacks, as unreachable. If it lists none, nothing is known.
+    pub fn with<'a>(mut self, nodes: impl Iterator<Item = &'a str>) -> Self {
+        let is_known = !self.0.is_empty();
+        nodes.filter(|_| is_known).for_each(|node| _ = self.0.entry(node.into()).or_default());
+        self
+    }
+
     pub fn is_cluster(&self) -> bool {
         self.0.len() > 1
     }

@@ -1,7 +1,12 @@
 //! One channel of a route, from its opening to its close. It obeys orders one at a time, because acks
 //! that overtook each other would be wrong.
 
-use std::{convert::Infallible, future::pending, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::pending,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, bail, ensure};
 use tokio::{
@@ -123,10 +128,11 @@ impl Channel {
         orders: &mut UnboundedReceiver<Order>,
     ) -> anyhow::Result<()> {
         self.tell(Event::Opened(Opened::Ready));
+        let has_consumed = OnceLock::new();
         tokio::select! {
-            obeyed = self.obey(&inlet, orders) => obeyed?,
+            obeyed = self.obey(&inlet, orders, &has_consumed) => obeyed?,
             never = self.watch_lease(lease) => match never {},
-            Err(error) = self.watch_queue() => return Err(error),
+            Err(error) = self.watch_queue(&has_consumed) => return Err(error),
         }
         // A round trip to the queue, so that it has the last acks before the channel closes.
         let _ = inlet.counts(&self.route.queue).await;
@@ -134,7 +140,12 @@ impl Channel {
         Ok(())
     }
 
-    async fn obey(&self, inlet: &Inlet, orders: &mut UnboundedReceiver<Order>) -> anyhow::Result<()> {
+    async fn obey(
+        &self,
+        inlet: &Inlet,
+        orders: &mut UnboundedReceiver<Order>,
+        has_consumed: &OnceLock<()>,
+    ) -> anyhow::Result<()> {
         let (queue, is_share, mut consumer) = (&self.route.queue, self.route.share().is_some(), None::<Consumer>);
         let mut ticks = interval(if is_share { BACKLOG_EVERY } else { LOOK_EVERY });
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -156,6 +167,7 @@ impl Channel {
                     Some(Order::Ack(ack)) => inlet.ack(ack).await.context("cannot ack")?,
                     Some(Order::Consume(prefetch)) => {
                         consumer = Some(inlet.consume(queue, prefetch, self.route.is_take()).await?);
+                        let _ = has_consumed.set(());
                         self.tell(Event::Consuming);
                     }
                     Some(Order::Cancel) => {
@@ -177,12 +189,20 @@ impl Channel {
         pending().await
     }
 
-    /// Fails if a tap dies, which its consumer is not told. For a share, it reads the broker's counters.
-    async fn watch_queue(&self) -> anyhow::Result<Infallible> {
+    /// Fails if a tap dies or a dead one is replaced, which its consumer is not told. For a share, it
+    /// reads the broker's counters.
+    async fn watch_queue(&self, has_consumed: &OnceLock<()>) -> anyhow::Result<Infallible> {
         let (broker, queue) = (&self.replica.broker, &self.route.queue);
         while !self.route.is_take() {
             sleep(PROVE_EVERY).await;
-            self.prove().await.or_else(|error| if error.is::<Problem>() { Err(error) } else { Ok(()) })?;
+            let should_be_listed = has_consumed.get().is_some();
+            match broker.admin.counts(queue).await {
+                Ok(Some(counts)) if counts.consumers > 0 => {}
+                Ok(Some(counts)) if counts.ready > 0 => {
+                    ensure!(!should_be_listed, "the tap has forgotten its consumer")
+                }
+                _ => self.prove().await.or_else(|error| if error.is::<Problem>() { Err(error) } else { Ok(()) })?,
+            }
         }
         // A share's lease has its consumer on this channel, which gives away the channel's name.
         let (lease, mut name) = (broker.names.lease(queue).name, None);

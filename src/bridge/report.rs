@@ -81,19 +81,23 @@ fn route_report(running: &Running, earlier: &mut History, history: &mut History)
     }
 }
 
-/// Stores which queues got traffic that a tap cannot serve. `marked` has the counts that this was done for.
-async fn mark_traffic(replica: &Replica, running: &Running, marked: &mut HashMap<(String, Traffic), u64>) {
+/// By route, member and kind, the count of messages when the member was last marked.
+type Marked = HashMap<(String, String, Traffic), u64>;
+
+/// Stores which queues got traffic that a tap cannot serve.
+async fn mark_traffic(replica: &Replica, running: &Running, marked: &mut Marked) {
     let (state, counts) = (replica.state(), [&running.counters.unexplained, &running.counters.prioritised]);
     for (traffic, count) in
         Traffic::ALL.into_iter().zip(counts.map(|count| count.get())).filter(|(_, count)| *count > 0)
     {
         let is_affected = |queue: &&String| traffic == Traffic::Unexplained || state.applied.is_ordered(queue);
         for queue in running.route.members().iter().map(|member| &member.queue).filter(is_affected) {
-            if marked.get(&(queue.clone(), traffic)) == Some(&count) {
+            let key = (running.route.queue.clone(), queue.clone(), traffic);
+            if marked.get(&key) == Some(&count) {
                 continue;
             }
             match replica.broker.store().mark(&Mark::traffic(traffic, &state.applied, queue)).await {
-                Ok(()) if marked.insert((queue.clone(), traffic), count).is_none() => {
+                Ok(()) if marked.insert(key, count).is_none() => {
                     warn!(queue, "{}; they were forwarded, and such traffic blocks the handover", traffic.description())
                 }
                 Ok(()) => {}

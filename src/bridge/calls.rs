@@ -13,7 +13,7 @@ use crate::{
     plan::{Mark, PathCheck, Snapshot, Sought, Tap, check_paths},
     problem::one_line,
     request::Sent,
-    route::{Event, Outgoing, Parking, Request},
+    route::{BLOCKED_BY_ALARM, Event, Outgoing, Parking, Request},
 };
 
 /// A check does not wait longer than this for the management API.
@@ -64,10 +64,11 @@ pub async fn park(replica: Arc<Replica>, job: Parking) -> Event {
     let mut message = job.parked.clone().wrap();
     message.set(Property::Timestamp, Field::Number(crate::unix_time()));
     let result = replica.publisher.publish(&replica.broker.names.parked(), message, true).await;
-    Event::Parked(
-        job,
-        result.map_err(|error| format!("cannot park, so the message stays in its queue: {}", one_line(&error))),
-    )
+    let why = |error| match replica.publisher.is_blocked() {
+        true => BLOCKED_BY_ALARM.into(),
+        false => format!("cannot park, so the message stays in its queue: {}", one_line(&error)),
+    };
+    Event::Parked(job, result.map_err(why))
 }
 
 pub async fn check((replica, running): Caller) -> Event {

@@ -65,12 +65,14 @@ struct Account {
     reported: Flow,
     taken: f64,
     rate: Flow,
-    /// The deliveries in the recent reports, and the seconds for which the rate is taken to last.
+    /// The deliveries in the recent reports of the last burst, and the seconds for which the rate is taken to last.
     burst: f64,
     window: f64,
     /// Whether the allowance went unused before the last report, and whether it has since.
     was_quiet: bool,
     is_quiet: bool,
+    /// When hopgate last took a message after its allowance had gone unused.
+    burst_began: Instant,
     /// What each report added, oldest first.
     reports: VecDeque<(Instant, Flow)>,
 }
@@ -89,7 +91,8 @@ impl Account {
         };
         (self.rate, self.was_quiet) =
             (flow.times(1.0 / time.as_secs_f64().max(1.0)), std::mem::take(&mut self.is_quiet));
-        (self.burst, self.window) = (sum.all, sum.all / self.rate.all.max(f64::MIN_POSITIVE));
+        self.burst = recent().take_while(|(at, _)| *at >= self.burst_began).map(|(_, flow)| flow.all).sum();
+        self.window = sum.all / self.rate.all.max(f64::MIN_POSITIVE);
         self.reported = self.reported.plus(added);
     }
 }
@@ -125,6 +128,7 @@ impl Share {
                 window: LONGEST_INTERVAL,
                 was_quiet: is_still,
                 is_quiet: false,
+                burst_began: now,
                 reports: VecDeque::new(),
             });
             return;
@@ -155,9 +159,13 @@ impl Share {
         self.is_behind = ready as f64 > account.rate.all.max(MIN_BACKLOG);
     }
 
-    pub fn took_one(&mut self) {
-        self.unused_since = None;
-        self.account.iter_mut().for_each(|account| account.taken += 1.0);
+    pub fn took_one(&mut self, now: Instant) {
+        let ends_quiet = self.unused_since.take().is_some_and(|since| now >= since + QUIET);
+        let Some(account) = &mut self.account else { return };
+        account.taken += 1.0;
+        if ends_quiet {
+            account.burst_began = now;
+        }
     }
 
     fn balance(&self, now: Instant) -> f64 {
@@ -222,7 +230,7 @@ mod tests {
             queue.ready += (queue.published)(step);
             let ours = queue.ready.min(share.allowance(time(step)).into());
             let theirs = (queue.ready - ours).min(queue.old_capacity);
-            (0..ours).for_each(|_| share.took_one());
+            (0..ours).for_each(|_| share.took_one(time(step)));
             queue.ready -= ours + theirs;
             (actual.all, actual.ours) = (actual.all + ours + theirs, actual.ours + ours);
             if steps.contains(&step) {
@@ -251,13 +259,29 @@ mod tests {
     #[test]
     fn a_share_holds_over_five_bursts() {
         for percent in [5, 25, 50, 90] {
-            for (interval, old_capacity) in [(50, 10_000), (50, 5), (600, 10_000), (600, 5)] {
+            for (interval, old_capacity) in [(50, 10_000), (50, 5), (50, 40), (600, 10_000), (600, 5)] {
                 let published = |step| if step % 600 == 100 { 500 } else { 0 };
                 let [taken, _] = simulate(percent, Queue { ready: 0, published, old_capacity, interval }, 0..3000);
                 assert!(
                     (taken - f64::from(percent)).abs() < 3.0,
                     "{taken} for {percent}%, {old_capacity} every {interval}"
                 );
+            }
+        }
+    }
+
+    #[test]
+    fn bursts_that_follow_each_other_closely_are_not_taken_for_one() {
+        type Published = fn(u64) -> u64;
+        let schedules: [Published; 3] = [
+            |step| 500 * u64::from(step % 150 == 100),
+            |step| 500 * u64::from(step % 150 == 125),
+            |step| 500 * u64::from(step % 147 == 77),
+        ];
+        for (percent, old_capacity) in [(25, 10_000), (25, 40), (25, 10), (90, 40)] {
+            for (case, published) in schedules.into_iter().enumerate() {
+                let [taken, _] = simulate(percent, Queue { ready: 0, published, old_capacity, interval: 50 }, 0..790);
+                assert!((taken - f64::from(percent)).abs() < 3.0, "{taken} for {percent}%, {old_capacity}, {case}");
             }
         }
     }

@@ -58,6 +58,7 @@ impl End {
 /// One thing to do to the broker. Each can be repeated. A binding whose queue or exchange no longer
 /// exists is passed over.
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "a change has few of them")]
 pub enum Op {
     DeclareExchange(ExchangeInfo),
     DeleteExchange(String),

@@ -20,7 +20,7 @@ use super::{
     outlet::{Outlet, Request},
     path::Path,
     pipeline::{Pipeline, Situation},
-    protocol::{self, Action, Activity, Event, Health, Opened, Shared},
+    protocol::{self, Action, Activity, BLOCKED_BY_ALARM, Event, Health, Opened, Shared},
     spec::Route,
 };
 use crate::{
@@ -162,12 +162,16 @@ impl Machine {
                 self.parking -= 1;
                 self.pipeline.parked(job, result.is_ok(), now);
                 let said = std::mem::replace(&mut self.parking_failure, result.err());
-                let news = self.parking_failure.as_ref().filter(|why| said.as_ref() != Some(why));
+                // The gateway names an alarm once for all routes.
+                let news =
+                    self.parking_failure.as_ref().filter(|why| said.as_ref() != Some(why) && *why != BLOCKED_BY_ALARM);
                 news.filter(|_| !self.conditions.has_alarm).inspect(|why| warn!("{why}"));
             }
             (Event::Checked(result), _) => {
                 let is_leaving = self.is_leaving();
-                self.path.as_mut().map(|path| path.checked(result, is_leaving, now));
+                if let Some(path) = &mut self.path {
+                    path.checked(result, is_leaving, now);
+                }
             }
             (Event::Conditions(conditions), _) => {
                 if conditions.turn == Turn::NotYet {
@@ -251,7 +255,7 @@ impl Machine {
             return;
         }
         self.last_delivery = now;
-        self.share.iter_mut().for_each(Share::took_one);
+        self.share.iter_mut().for_each(|share| share.took_one(now));
         self.pipeline.accept(delivery, self.was_emptied, now);
     }
 
@@ -262,8 +266,8 @@ impl Machine {
         let is_isolated = is_full || is_resend || self.conditions.until_idle || self.conditions.is_handed_over;
         let situation = Situation { can_ack: self.state != Orphaned, is_isolated };
         let mut path = self.path.as_mut().filter(|_| !is_resend);
-        if sent.as_ref().is_err_and(Failure::is_not_found) {
-            path.as_mut().map(|path| path.topic_is_gone(now));
+        if let Some(path) = path.as_mut().filter(|_| sent.as_ref().is_err_and(Failure::is_not_found)) {
+            path.topic_is_gone(now);
         }
         self.pipeline.sent(jobs, sent, situation, |raw, to| _ = path.as_mut().map(|path| path.keep(raw, to, now)), now);
     }
@@ -528,8 +532,7 @@ impl Machine {
     }
 
     fn parking_problem(&self) -> Option<&str> {
-        let alarm =
-            self.conditions.has_alarm.then_some("messages wait to be parked, and RabbitMQ has a memory or disk alarm");
+        let alarm = self.conditions.has_alarm.then_some(BLOCKED_BY_ALARM);
         alarm.or(self.parking_failure.as_deref()).filter(|_| self.parking > 0 || self.pipeline.has_parking())
     }
 

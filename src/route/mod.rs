@@ -18,5 +18,5 @@ pub use dedup::Deduplicator;
 pub use job::{Outgoing, Parking};
 pub use machine::Machine;
 pub use outlet::Request;
-pub use protocol::{Action, Activity, Event, Health, Opened, Opening, Shared};
+pub use protocol::{Action, Activity, BLOCKED_BY_ALARM, Event, Health, Opened, Opening, Shared};
 pub use spec::{Role, Route};

@@ -13,6 +13,9 @@ use crate::{
     request::{Failure, Sent},
 };
 
+/// Why parking fails while the broker blocks publishers.
+pub const BLOCKED_BY_ALARM: &str = "messages wait to be parked, and RabbitMQ has a memory or disk alarm";
+
 /// Requests in flight over all routes, since each takes a connection of its own.
 const REQUESTS: u16 = 1000;
 

@@ -136,7 +136,7 @@ impl Broker {
 
     fn bind(&mut self, source: &str, destination: &str, kind: &str, binds: &[Bind]) {
         let exists = self.exchanges.contains_key(destination) || self.queues.contains_key(destination);
-        for Bind { key, arguments } in binds.iter().cloned().filter(|_| exists && self.exchanges.contains_key(source)) {
+        for Bind { key, arguments } in binds.iter().filter(|_| exists && self.exchanges.contains_key(source)).cloned() {
             let (source, destination, destination_type) = (source.into(), destination.into(), kind.into());
             let binding = BindingInfo {
                 source,
@@ -208,10 +208,9 @@ impl Broker {
             }
         }
         for name in &reached {
-            self.queues
-                .get_mut(name)
-                .filter(|queue| !queue.is_dead)
-                .map(|queue| queue.fresh.push_back(message.clone()));
+            if let Some(queue) = self.queues.get_mut(name).filter(|queue| !queue.is_dead) {
+                queue.fresh.push_back(message.clone());
+            }
             self.dispatch(name);
         }
         reached
@@ -238,7 +237,9 @@ impl Broker {
                 channel.last_tag += 1;
                 let (tag, consumer) = (channel.last_tag, channel.consumers);
                 let delivery = Delivery { tag, consumer, redelivered: message.deliveries > 0, raw: message.raw() };
-                channel.pipe.as_ref().map(|pipe| pipe.send((*id, Event::Delivered(delivery))));
+                if let Some(pipe) = &channel.pipe {
+                    let _ = pipe.send((*id, Event::Delivered(delivery)));
+                }
                 channel.unacked.insert(tag, (message, consumer, self.now));
             }
         }
@@ -271,7 +272,9 @@ impl Broker {
     }
 
     pub fn tell(&mut self, id: u64, event: Event) {
-        self.channels.get(&id).and_then(|channel| channel.pipe.as_ref()).map(|pipe| pipe.send((id, event)));
+        if let Some(pipe) = self.channels.get(&id).and_then(|channel| channel.pipe.as_ref()) {
+            let _ = pipe.send((id, event));
+        }
     }
 
     pub fn consume(&mut self, id: u64, prefetch: u16) {

@@ -99,7 +99,11 @@ async fn an_outage_of_any_length_costs_a_bounded_number_of_deliveries() {
         world.proxy.inject(Fault::None);
         eventually("all are sent or dead", async || world.proxy.accepted("q").len() + world.ready("dead").await >= 20)
             .await;
-        assert_eq!(world.proxy.accepted("q"), Vec::from_iter((0..20).map(|number| number.to_string())));
+        // The message that one replica kept trying repeats if the other then takes over.
+        let mut accepted = world.proxy.accepted("q");
+        assert!(accepted.len() <= 21, "{accepted:?}");
+        accepted.dedup();
+        assert_eq!(accepted, Vec::from_iter((0..20).map(|number| number.to_string())));
     }
 }
 

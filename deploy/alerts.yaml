@@ -35,10 +35,16 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "AWS throttles {{ $labels.route }}"}
       - alert: HopgateDrift
-        expr: max by (route) (hopgate_drift_bindings) > 0
+        expr: |
+          max by (route) (hopgate_drift_bindings) > 0
+          or sum by (route) (increase(hopgate_drift_messages_total[15m])) > 0
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "An application has bound {{ $labels.route }} again"}
+      - alert: HopgateOrderAtRisk
+        expr: sum by (route) (increase(hopgate_prioritised_messages_total{role="live"}[15m])) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Ordered messages on {{ $labels.route }} have priorities"}
       - alert: HopgateMirrorIncomplete
         expr: |
           sum by (route) (increase(hopgate_shed_messages_total[15m])) > 0

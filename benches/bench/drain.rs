@@ -66,7 +66,8 @@ fn mapping(bridge: Bridge, twist: Twist, store: Option<&Valkey>) -> String {
             json!({"stage": "sqs", "bindings": Vec::from_iter((0..10).map(|at| json!({"exchange": "x", "key": key(at)})))})
         );
     }
-    text + &store.map_or(String::new(), |store| format!("gateway: {{dedup: {{store: '{}'}}}}", store.url()))
+    text + &store
+        .map_or(String::new(), |store| format!("gateway: {{dedup: {{key: message_id, store: '{}'}}}}", store.url()))
 }
 
 pub async fn world_with_endpoint(latency: f64) -> (World, Endpoint) {

@@ -24,8 +24,11 @@ const FIRST_BURST: f64 = 300.0;
 const LONGEST_INTERVAL: f64 = 60.0;
 /// A backlog is more than this many messages, and more than a second's flow.
 const MIN_BACKLOG: f64 = 20.0;
-/// The real share is measured over at least this time and this many messages, as far as is remembered.
-const MEASURED: (Duration, f64) = (Duration::from_secs(30), 2000.0);
+/// The real share is measured over at least this time, and this many messages and reports, as far as is
+/// remembered. Within fewer reports, an error has not been made up for yet.
+const MEASURED_TIME: Duration = Duration::from_secs(30);
+const MEASURED_MESSAGES: f64 = 2000.0;
+const MEASURED_REPORTS: usize = 5;
 const REMEMBERED_REPORTS: usize = 720;
 
 /// The broker's counts of deliveries, as of one moment.
@@ -187,8 +190,8 @@ impl Share {
     /// The per cent that hopgate really got, by the broker's counters.
     pub fn measured(&self, now: Instant) -> Option<f64> {
         let mut sum = Flow::default();
-        for (at, flow) in self.account.as_ref()?.reports.iter().rev() {
-            if now - *at > MEASURED.0 && sum.all >= MEASURED.1 {
+        for (count, (at, flow)) in self.account.as_ref()?.reports.iter().rev().enumerate() {
+            if now - *at > MEASURED_TIME && sum.all >= MEASURED_MESSAGES && count >= MEASURED_REPORTS {
                 break;
             }
             sum = sum.plus(*flow);

@@ -46,6 +46,12 @@ impl Channel {
         let _ = self.events.send(event);
     }
 
+    /// The machine may have ordered the close meanwhile, and then it waits for `Closed`.
+    fn give_up(&self, why: Opened) {
+        self.tell(Event::Opened(why));
+        self.tell(Event::Closed);
+    }
+
     pub async fn run(self, opening: Opening, mut orders: UnboundedReceiver<Order>, inbox: UnboundedSender<Delivery>) {
         // An ordered take's lease has a channel of its own, and so outlasts a `consumer_timeout`.
         let mut lease = None;
@@ -55,8 +61,8 @@ impl Channel {
         };
         let served = match opened {
             Ok(Ok(inlet)) => self.serve(inlet, lease.as_ref(), &mut orders).await,
-            Ok(Err(why_not)) => return self.tell(Event::Opened(why_not)),
-            Err(error) if is_missing(&error) => return self.tell(Event::Opened(Opened::Missing)),
+            Ok(Err(why_not)) => return self.give_up(why_not),
+            Err(error) if is_missing(&error) => return self.give_up(Opened::Missing),
             Err(error) => Err(error),
         };
         if let Err(error) = served {

@@ -102,7 +102,7 @@ impl Driver {
             let is_lost = matches!(event, Event::Lost(_));
             tell(event);
             if !is_lost {
-                return;
+                return tell(Event::Closed);
             }
         }
         let _counters = self.route.share().map(|_| world.clock.spawn(self.clone().read_counters(id)));

@@ -69,6 +69,15 @@ impl Deduplicator {
         Some(served)
     }
 
+    /// Forgets the redeliveries that were expected from this queue. If another replica sends one, the
+    /// memory of it would cancel a later message with the same content, which changes the order.
+    pub(super) fn expect_no_redelivery(&self, source: u64) {
+        if !self.has_key() {
+            let expected = self.served.iter().filter(|(entry, _)| entry.1 == source);
+            expected.for_each(|(entry, _)| self.served.invalidate(&*entry));
+        }
+    }
+
     /// Notes that AWS has accepted the message, which all of `served` now have.
     pub(super) fn record(
         &self,

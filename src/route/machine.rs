@@ -4,7 +4,9 @@
 //! A message is acked when the pipeline has finished it, for one of the reasons in `AckReason`: AWS
 //! accepted it, its parked copy is confirmed, it is a duplicate, or it is an unsendable mirror copy.
 //! A message goes back to its queue in one way only: its channel closes. `ends_draining` says when
-//! hopgate chooses that.
+//! hopgate chooses that. Closing returns what is unfinished, and also what the route left aside:
+//! deliveries that came while it drained or did not fit in the buffer (`delivered`), and those that
+//! it dropped to free the buffer (`free_buffer`).
 
 use std::{
     sync::Arc,
@@ -36,6 +38,8 @@ const IDLE: Duration = Duration::from_secs(1);
 /// How long a route waits for its turn, and for a deleted queue to come back, before it says so or gives up.
 const TURN_PATIENCE: Duration = Duration::from_secs(30);
 const MISSING_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a route without a channel tries one message, while another delivery can still be afforded.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(300);
 const MIN_PREFETCH: u64 = 4;
 /// While the breaker is half-open: several, in case the first is one that always fails.
 const PROBE_PREFETCH: u16 = 16;
@@ -57,8 +61,8 @@ enum State {
     Cancelling,
     /// It finishes what it holds. New deliveries are left unacked.
     Draining,
-    /// The channel is gone. It waits for its requests, so that the next channel overtakes nothing.
-    Orphaned,
+    /// The channel was lost at this time. It waits for its requests, so that the next channel overtakes nothing.
+    Orphaned(Instant),
     Closing,
     /// A live tap sends its copies straight to this member, which SNS may not have reached.
     Resending(usize),
@@ -218,6 +222,9 @@ impl Machine {
             self.passed.append(&mut self.awaited);
         }
         if opened != Opened::Ready {
+            if self.route.order_by.is_some() && self.activity != Activity::StandingBy {
+                self.pipeline.expect_no_redelivery();
+            }
             (self.activity, self.channel_failure) = (Activity::StandingBy, None);
             // Replicas that test for a drained queue at the same moment spoil each other's test.
             self.state = Waiting(now + TICK.mul_f64(0.5 + self.rng.f64()));
@@ -234,7 +241,7 @@ impl Machine {
         if said != why {
             warn!("{why}");
         }
-        (self.state, self.activity, self.channel_failure) = (Orphaned, Activity::Failing, Some((why, count + 1)));
+        (self.state, self.activity, self.channel_failure) = (Orphaned(now), Activity::Failing, Some((why, count + 1)));
         // Before any result comes, which would release the next message of its key.
         self.pipeline.forget(true, now);
     }
@@ -264,7 +271,7 @@ impl Machine {
         let is_resend = matches!(self.state, Resending(_));
         let is_full = matches!(self.state, Reading(prefetch @ 1..) if self.pipeline.unfinished() >= prefetch.into());
         let is_isolated = is_full || is_resend || self.conditions.until_idle || self.conditions.is_handed_over;
-        let situation = Situation { can_ack: self.state != Orphaned, is_isolated };
+        let situation = Situation { can_ack: !matches!(self.state, Orphaned(_)), is_isolated };
         let mut path = self.path.as_mut().filter(|_| !is_resend);
         if let Some(path) = path.as_mut().filter(|_| sent.as_ref().is_err_and(Failure::is_not_found)) {
             path.topic_is_gone(now);
@@ -311,9 +318,10 @@ impl Machine {
                     self.close(now)
                 })
             }
-            Orphaned => {
-                self.pipeline.forget(self.keeps_trying(), now);
-                let is_parking = self.parking > 0 && self.keeps_trying();
+            Orphaned(since) => {
+                let keeps_trying = self.keeps_trying(now - since);
+                self.pipeline.forget(keeps_trying, now);
+                let is_parking = self.parking > 0 && keeps_trying;
                 (self.outlet.is_idle() && self.pipeline.is_empty() && !is_parking).then(|| self.close(now))
             }
             Resending(member) | ParkingCopies(member) if self.is_done() => {
@@ -439,12 +447,15 @@ impl Machine {
 
     /// Whether to go on trying one message after the channel is lost, and read again only when that
     /// has worked. Otherwise every `consumer_timeout` of an outage would cost each message a delivery.
-    fn keeps_trying(&self) -> bool {
+    /// The fault may be that message's own, so it is not tried for ever while the limit is far off.
+    fn keeps_trying(&self, tried_for: Duration) -> bool {
+        let is_patient = tried_for < ORPHAN_PATIENCE || self.is_near_delivery_limit();
         let is_held_up = self.outlet.is_failing() || self.parking_problem().is_some();
         let keeps_order = self.has_lease || self.route.order_by.is_none();
-        self.conditions.delivery_limit.is_some() && is_held_up && keeps_order && self.stop_by.is_none()
+        self.conditions.delivery_limit.is_some() && is_held_up && is_patient && keeps_order && self.stop_by.is_none()
     }
 
+    /// Whether all that it accepted is finished. The channel may still hold what was left aside.
     fn is_done(&self) -> bool {
         self.pipeline.is_empty() && self.outlet.is_idle() && self.parking == 0
     }

@@ -48,6 +48,8 @@ pub struct Path {
     editions: Vec<String>,
     /// The members that may have missed the copies, by index.
     missed_by: BTreeSet<usize>,
+    /// Those that have been sent the present copies.
+    made_good: BTreeSet<usize>,
     copies: VecDeque<Copy>,
     bytes: usize,
     room: Arc<Meter>,
@@ -64,6 +66,7 @@ impl Path {
             checking_since: None,
             editions: Vec::new(),
             missed_by: BTreeSet::new(),
+            made_good: BTreeSet::new(),
             copies: VecDeque::new(),
             bytes: 0,
             room,
@@ -103,8 +106,12 @@ impl Path {
         }
     }
 
-    /// A topic that comes back has no subscriptions, so it must be checked before it is used.
+    /// Its subscriptions may have gone first. A topic that comes back has none, so it must be checked
+    /// before it is used.
     pub fn topic_is_gone(&mut self, now: Instant) {
+        if self.is_known && !self.copies.is_empty() {
+            self.missed_by.extend(0..self.editions.len());
+        }
         (self.is_known, self.next_check) = (false, now);
     }
 
@@ -139,7 +146,9 @@ impl Path {
 
     fn judge(&mut self, checks: &[PathCheck]) {
         let may_have_sent = self.is_live && (self.is_open() || !self.copies.is_empty());
-        for (member, check) in checks.iter().enumerate().filter(|_| may_have_sent) {
+        for (member, check) in
+            checks.iter().enumerate().filter(|(member, _)| may_have_sent && !self.made_good.contains(member))
+        {
             let was_mended = self.editions.get(member).is_some_and(|edition| *edition != check.edition);
             if was_mended || check.blockage.as_ref().is_some_and(|blockage| blockage.misses_messages) {
                 self.missed_by.insert(member);
@@ -167,8 +176,56 @@ impl Path {
     /// The member has its copies now, or they are parked.
     pub fn made_good(&mut self, member: usize) {
         self.missed_by.remove(&member);
+        self.made_good.insert(member);
         if self.missed_by.is_empty() {
-            (self.copies, self.bytes) = (VecDeque::new(), 0);
+            (self.copies, self.bytes, self.made_good) = Default::default();
         }
+    }
+}
+
+impl Drop for Path {
+    fn drop(&mut self) {
+        if !self.copies.is_empty() {
+            warn!("it stops with no check of the way since the last {} messages that SNS accepted", self.copies.len());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{plan::Blockage, problem::Problem};
+
+    fn checks(is_blocked: bool) -> Vec<PathCheck> {
+        let blockage =
+            || is_blocked.then(|| Blockage { problem: Problem::new("it is gone", ""), misses_messages: true });
+        Vec::from_iter((0..2).map(|_| PathCheck { blockage: blockage(), edition: String::new(), is_settling: false }))
+    }
+
+    /// A live path to two members, with one copy.
+    fn path_with_a_copy(now: Instant) -> Path {
+        let mut path = Path::new(true, Meter::new(1 << 20), now);
+        path.checked(Ok(checks(false)), false, now);
+        path.keep(Raw::default(), [1, 2].into(), now);
+        path
+    }
+
+    #[test]
+    fn each_member_gets_the_copies_once_however_often_the_damage_is_seen() {
+        let (now, mut served) = (Instant::now(), Vec::new());
+        let mut path = path_with_a_copy(now);
+        for _ in 0..5 {
+            path.checked(Ok(checks(true)), false, now);
+            path.missed_by().inspect(|member| served.push(*member)).inspect(|member| path.made_good(*member));
+        }
+        assert_eq!(served, [0, 1]);
+    }
+
+    #[test]
+    fn the_copies_are_sent_again_when_the_topic_is_gone_even_if_no_check_answers() {
+        let now = Instant::now();
+        let mut path = path_with_a_copy(now);
+        path.topic_is_gone(now);
+        assert_eq!((path.missed_by(), path.copies_for(1).count()), (Some(0), 1));
     }
 }

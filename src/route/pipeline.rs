@@ -332,6 +332,11 @@ impl Pipeline {
         [self.batcher.due(now), retry, self.throttled.keys().next().map(|(at, _)| *at)].into_iter().flatten().min()
     }
 
+    /// Another replica may get what went back.
+    pub fn expect_no_redelivery(&self) {
+        self.dedup().inspect(|dedup| dedup.expect_no_redelivery(self.source));
+    }
+
     pub fn next_batch(&mut self) -> Vec<Outgoing> {
         self.batcher.pop()
     }

@@ -167,7 +167,7 @@ impl<'a> Judge<'a> {
                 "it can move by itself, but a responder on SQS must still publish replies to RabbitMQ until it does",
             );
         }
-        if let Some(Problem { cause, remedy }) = untakeable(topology, queue) {
+        if let Some(Problem { cause, remedy }) = untakeable(topology, queue, &[]) {
             change(cause, &format!("before hopgate takes from it, {remedy}"));
         }
         if topology

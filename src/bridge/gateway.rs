@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     mapping::Stage,
-    plan::{self, Account, Snapshot, drift, harmful_policy},
+    plan::{self, Account, Snapshot, Urgency, drift, harmful_policy},
     problem::{Problem, one_line},
     route::{Conditions, Route, routes},
     topology::Topology,
@@ -125,7 +125,11 @@ impl<'a> Follower<'a> {
             if std::mem::take(&mut self.needs_upkeep) {
                 let result = upkeep::run(replica).await;
                 self.upkeep_failure = result.as_ref().err().map(|error| one_line(error));
-                self.next_reading = Instant::now() + if result.is_err() { READ_EVERY } else { Duration::ZERO };
+                self.next_reading = match result {
+                    Ok(true) => Instant::now(),
+                    Ok(false) => self.next_reading.min(self.next_look + LOOK_EVERY),
+                    Err(_) => Instant::now() + READ_EVERY,
+                };
             }
             sleep(FOLLOW).await;
         }
@@ -178,7 +182,12 @@ impl<'a> Follower<'a> {
         self.upkeep_failure.take_if(|_| !self.needs_upkeep);
 
         let parking = harmful_policy(topology, &names.parking_queue());
-        let defects = Vec::from_iter(parking.map(|problem| format!("{}: {}", names.parked(), one_line(&problem))));
+        let mut defects = Vec::from_iter(parking.map(|problem| format!("{}: {}", names.parked(), one_line(&problem))));
+        // The routes report the repairs that are about their own queues.
+        let due = plan::repairs(names, applied, &applied.layout, topology, &|_| false).into_iter();
+        let due =
+            due.filter(|repair| repair.urgency == Urgency::MissesMessages && !self.routes.contains_key(&repair.about));
+        defects.extend(due.map(|repair| format!("hopgate has yet to restore the {}", repair.change.what)));
         let of_routes = self.routes.iter().filter_map(|(queue, (_, conditions))| {
             Some(format!("{queue}: {}", one_line(conditions.obstacle.as_ref().or(conditions.defect.as_ref())?)))
         });

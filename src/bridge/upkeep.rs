@@ -24,7 +24,7 @@ impl Progress for Logged {
     fn step(&self) {}
 }
 
-/// Under the commands' lock, and on a fresh reading. False if a command has the lock.
+/// Under the commands' lock, and on a fresh reading. False if it did nothing, as when a command has the lock.
 pub async fn run(replica: &Replica) -> anyhow::Result<bool> {
     let Replica { broker, aws, .. } = replica;
     let Some(lock) = broker.admin.try_lock(&broker.names, "a gateway's upkeep").await? else { return Ok(false) };
@@ -52,7 +52,7 @@ pub async fn run(replica: &Replica) -> anyhow::Result<bool> {
             )
         })?;
         changes.iter().for_each(|change| info!(action = ?change.action, "upkeep: {}", change.what));
-        anyhow::Ok(true)
+        anyhow::Ok(!steps.is_empty())
     };
     let result = work.await;
     lock.release().await;

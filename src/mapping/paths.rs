@@ -86,6 +86,13 @@ impl<'a> Paths<'a> {
         Self { layout, feeders, upstream: BTreeMap::new() }
     }
 
+    /// The exchanges from which a message can reach a queue at `100%` or `sqs`.
+    pub fn leading_to_moved_queues(layout: &'a Layout) -> BTreeSet<&'a str> {
+        let moved = layout.queues.values().filter(|queue| queue.stage >= Stage::FULL);
+        Self::without_filters(layout)
+            .ancestors(moved.flat_map(|queue| &queue.bindings).map(|binding| &*binding.exchange))
+    }
+
     /// The exchange and all that feed it, however indirectly.
     pub(super) fn ancestors(&self, start: impl IntoIterator<Item = &'a str>) -> BTreeSet<&'a str> {
         let (mut seen, mut todo) = (BTreeSet::new(), Vec::from_iter(start));

@@ -37,7 +37,12 @@ fn dependants(applied: &Applied, topology: &Topology) -> Vec<Finding> {
                 format!("move it on, or run `hopgate rollback {}`", shell_quote(name)),
             ));
         } else if paths.take_only(queue).is_some() || queue.bindings.is_empty() {
-            let remedy = "once its producers send to SQS, delete the RabbitMQ queue";
+            let remedy = match applied.forgettable.queues.contains_key(name) {
+                true => {
+                    "once its producers send to SQS, stop the gateways, which would declare it again, and delete it"
+                }
+                false => "once its producers send to SQS, delete the RabbitMQ queue",
+            };
             needed.extend(
                 topology.queues.contains_key(name).then(|| Finding::new(name, "hopgate takes from it", remedy)),
             );

@@ -64,7 +64,7 @@ impl Item {
 }
 
 impl Migration {
-    fn item(&self, raw: Raw, paths: &Paths) -> Item {
+    fn item(&self, raw: Raw, applied: &Applied, paths: &Paths) -> Item {
         let outer = raw.decode();
         let wrapped = outer
             .as_ref()
@@ -95,14 +95,14 @@ impl Migration {
             (parked.reason, parked.source, message.exchange) =
                 (format!("{}: {reason}", parked.reason), queue, exchange.into());
             message.take_delivery_count();
-            parked.to = self.missed_by(&parked.source, &message, paths);
+            parked.to = self.missed_by(&parked.source, &message, applied, paths);
             message
         });
         Item { parked, message }
     }
 
     /// The queues that a message in this queue or tap was meant for.
-    fn missed_by(&self, source: &str, message: &Message, paths: &Paths) -> Vec<String> {
+    fn missed_by(&self, source: &str, message: &Message, applied: &Applied, paths: &Paths) -> Vec<String> {
         let layout = paths.layout;
         if layout.queues.contains_key(source) {
             return vec![source.into()];
@@ -113,9 +113,14 @@ impl Migration {
         let Some(exchange) = layout.exchanges.keys().find(tapped) else {
             return Vec::new();
         };
+        let id: Option<u32> = source.rsplit('.').next().and_then(|id| id.parse().ok());
+        let was_served = |queue: &str| {
+            applied.stage(queue) == Stage::Sqs
+                || applied.record(queue).tapped_until.zip(id).is_some_and(|(last, id)| id <= last)
+        };
         let hops = paths.route(exchange, message).unwrap_or_default().into_iter();
         let mut queues: Vec<_> = hops
-            .filter(|hop| hop.to_queue && hop.exchange == *exchange && layout.queues[&hop.to].stage == Stage::Sqs)
+            .filter(|hop| hop.to_queue && hop.exchange == *exchange && was_served(&hop.to))
             .map(|hop| hop.to)
             .collect();
         queues.dedup();
@@ -137,7 +142,7 @@ impl Migration {
         }
         while entries.len() < wanted.into() {
             let Ok(Some(delivery)) = tokio::time::timeout(PATIENCE, inlet.next()).await else { break };
-            entries.push(self.item(delivery.raw, &paths).entry());
+            entries.push(self.item(delivery.raw, &state.applied, &paths).entry());
         }
         inlet.close().await;
         Ok((counts.ready, entries))
@@ -153,7 +158,7 @@ impl Migration {
         self.progress.begin("Replaying", count as usize);
         for _ in 0..count {
             let Some(delivery) = inlet.get(&queue).await? else { break };
-            let mut item = self.item(delivery.raw, &paths);
+            let mut item = self.item(delivery.raw, &state.applied, &paths);
             let to = if item.parked.to.is_empty() {
                 Vec::from_iter(fallback.map(Into::into))
             } else {

@@ -46,7 +46,7 @@ impl Migration {
         let settings = topology.settings(queue);
         let overflows = settings.number("max-length").is_some_and(|limit| waiting + ready > limit as u64);
         let drops = settings.text("overflow").is_none_or(|overflow| overflow == "drop-head")
-            && !topology.keeps_dead_letters(queue);
+            && !topology.keeps_dead_letters(queue, &applied.record(name).original_bindings);
         if waiting > 0 && drops && (overflows || settings.number("max-length-bytes").is_some()) {
             let remedy = format!(
                 "lift the limit, or set overflow to reject-publish; `hopgate cutover {} rabbitmq` goes back without returning them",

@@ -290,7 +290,7 @@ fn next_step(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) -
         }
         Stage::Sqs if queue.bindings.is_empty() => "move its producers to SQS".into(),
         Stage::RabbitMq if !queue.bindings.is_empty() && paths.untappable(queue).is_none() => cutover("mirror"),
-        Stage::RabbitMq | Stage::Mirror if untakeable(topology, real).is_some() => {
+        Stage::RabbitMq | Stage::Mirror if untakeable(topology, real, &[]).is_some() => {
             format!("see why it cannot be taken from: {}", cutover("100%"))
         }
         Stage::RabbitMq | Stage::Mirror if whole => once_stopped("100%"),

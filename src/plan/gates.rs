@@ -190,7 +190,13 @@ impl Gates<'_> {
         }
         let Some(real) = topology.queues.get(name) else {
             let only_on_sqs = queue.stage == Stage::Sqs || queue.stage == Stage::RabbitMq && was != Stage::Sqs;
-            if !only_on_sqs && queue.stage != was {
+            if queue.stage > Stage::Mirror
+                && queue.stage != was
+                && self.repairs.iter().any(|repair| repair.about == name)
+            {
+                let remedy = "run `hopgate apply` with its present stage first, which declares it again";
+                self.refuse(name, "the broker has forgotten this queue", remedy);
+            } else if !only_on_sqs && queue.stage != was {
                 self.refuse(
                     name,
                     "the broker has no such queue, and hopgate never declares yours",
@@ -226,7 +232,7 @@ impl Gates<'_> {
     fn take(&mut self, real: &QueueInfo, was: Stage) {
         let (layout, topology, name) = (self.paths.layout, self.seen.topology, &real.name);
         let queue = &layout.queues[name];
-        if let Some(problem) = untakeable(topology, real).filter(|_| queue.stage > was) {
+        if let Some(problem) = untakeable(topology, real, &[]).filter(|_| queue.stage > was) {
             self.refuse(name, format!("hopgate will not take from it: {}", problem.cause), problem.remedy);
         }
         if was <= Stage::Mirror && !queue.consumed && topology.looks_like_wait_queue(real) {

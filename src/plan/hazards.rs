@@ -6,7 +6,7 @@ use serde_json::json;
 use super::names::NO_DELIVERY_LIMIT;
 use crate::{
     problem::Problem,
-    topology::{Arguments, QueueInfo, Topology},
+    topology::{Arguments, BindingInfo, QueueInfo, Topology},
 };
 
 const OWN_QUEUES: &str = r"^hopgate\.(verify\.[^.]+\.)?(live\.|mirror\.|parked$)";
@@ -36,8 +36,8 @@ pub fn harmful_policy(topology: &Topology, declared: &QueueInfo) -> Option<Probl
     ))
 }
 
-/// Why hopgate must not consume this queue at all.
-pub fn untakeable(topology: &Topology, queue: &QueueInfo) -> Option<Problem> {
+/// Why hopgate must not consume this queue at all. `former` has the bindings that its handover removed.
+pub fn untakeable(topology: &Topology, queue: &QueueInfo, former: &[BindingInfo]) -> Option<Problem> {
     const STAY: &str = "leave it at rabbitmq or mirror";
     if queue.kind() == "stream" {
         return Some(Problem::new("it is a stream, whose consumers each read everything", STAY));
@@ -46,7 +46,7 @@ pub fn untakeable(topology: &Topology, queue: &QueueInfo) -> Option<Problem> {
         return Some(Problem::new("it is exclusive or auto-delete, so it lives and dies with its consumer", STAY));
     }
     let settings = topology.settings(queue);
-    let limit = settings.delivery_limit_in_reach().filter(|_| !topology.keeps_dead_letters(queue))?;
+    let limit = settings.delivery_limit_in_reach().filter(|_| !topology.keeps_dead_letters(queue, former))?;
     let cause =
         format!("it drops a message after {limit} redeliveries, and hopgate's restarts would count towards that");
     let is_fixed = queue.arguments.contains_key("x-delivery-limit")

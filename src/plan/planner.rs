@@ -174,7 +174,7 @@ fn hazards(wanted: &Wanted, seen: &Seen) -> impl Iterator<Item = Finding> {
     let mut own = taps.chain([names.parking_queue()]);
     let policy = own.find_map(|queue| Some(Finding::of(&queue.name, harmful_policy(topology, &queue)?)));
     let taken = topology.queues.values().filter(|queue| matches!(state.applied.stage(&queue.name), Stage::Share(_)));
-    let limits = taken.filter_map(|queue| Some(Finding::of(&queue.name, untakeable(topology, queue)?)));
+    let limits = taken.filter_map(|queue| Some(Finding::of(&queue.name, untakeable(topology, queue, &[])?)));
     let denials = wanted.resources.subscriptions.iter().flat_map(move |((topic, queue), spec)| {
         [queue, &spec.dead_letters].map(|name| Some(Finding::of(name, denial(found, account, topic, name)?)))
     });

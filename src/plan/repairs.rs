@@ -3,6 +3,8 @@
 //! An AMQP consumer declares its topology whenever it connects. From `100%` on only hopgate does, so
 //! `apply` and the running gateway both carry out this list.
 
+use std::collections::BTreeSet;
+
 use super::{
     finding::{Action, Change},
     names::Names,
@@ -10,7 +12,7 @@ use super::{
     state::{Applied, Phase, Tap},
 };
 use crate::{
-    mapping::{ExchangeKind, Layout, Producers, Side, Stage},
+    mapping::{ExchangeKind, Layout, Paths, Producers, Side, Stage},
     topology::{BindingInfo, Topology},
 };
 
@@ -56,6 +58,8 @@ struct Survey<'a> {
     applied: &'a Applied,
     wanted: &'a Layout,
     topology: &'a Topology,
+    /// The exchanges that the old consumers no longer declare.
+    relied_on: BTreeSet<&'a str>,
 }
 
 /// In the order in which they must be made. What `wanted` no longer has is not restored, and an old
@@ -67,11 +71,14 @@ pub fn repairs(
     topology: &Topology,
     answers: &dyn Fn(&str) -> bool,
 ) -> Vec<Repair> {
-    let survey = Survey { names, applied, wanted, topology };
+    let survey =
+        Survey { names, applied, wanted, topology, relied_on: Paths::leading_to_moved_queues(&applied.layout) };
     let mut repairs = survey.installation();
     repairs.extend(survey.forgotten_exchanges());
+    repairs.extend(survey.relied_on.iter().filter_map(|name| survey.exchange_bindings(name)));
     repairs.extend(applied.taps_in_service().filter_map(|tap| survey.tap(tap)));
     repairs.extend(survey.taken().flat_map(|name| survey.taken_queue(name)));
+    repairs.extend(survey.forgotten_old_queues());
     let working = applied.taps_in_service().filter(|tap| tap.side == Side::Live && answers(&tap.name));
     repairs.extend(working.flat_map(|tap| survey.old_queues(tap)));
     repairs
@@ -112,13 +119,10 @@ impl Survey<'_> {
     /// Whether the exchange is gone, is one that the broker forgets, and still has producers.
     fn is_forgotten(&self, exchange: &str) -> bool {
         let layout = &self.applied.layout;
-        let feeds = |queue: &crate::mapping::Queue| {
-            queue.stage >= Stage::FULL && queue.bindings.iter().any(|binding| binding.exchange == exchange)
-        };
         self.topology.kind(exchange).is_none()
             && self.applied.forgettable.exchanges.contains_key(exchange)
             && layout.exchanges.get(exchange).is_some_and(|exchange| exchange.producers != Producers::Native)
-            && layout.queues.values().any(feeds)
+            && self.relied_on.contains(exchange)
     }
 
     fn forgotten_exchanges(&self) -> impl Iterator<Item = Repair> {
@@ -133,6 +137,44 @@ impl Survey<'_> {
     fn can_bind_to(&self, exchange: &str) -> bool {
         let mapped = self.applied.layout.exchanges.get(exchange).map(|exchange| &exchange.kind);
         mapped.is_some() && self.topology.kind(exchange).as_ref() == mapped || self.is_forgotten(exchange)
+    }
+
+    /// The bindings that feed this exchange, if they went with one of their ends. One that was
+    /// removed on its own is the user's doing, and is reported as drift.
+    fn exchange_bindings(&self, name: &str) -> Option<Repair> {
+        let Self { applied, topology, .. } = self;
+        let is_forgettable = |exchange: &str| applied.forgettable.exchanges.contains_key(exchange);
+        let leads_nowhere = || {
+            let mut all = topology.queue_bindings.values().chain(topology.exchange_bindings.values()).flatten();
+            !all.any(|binding| binding.source == name)
+        };
+        let (wanted, mut ops) = (self.wanted.rules(&self.wanted.exchanges.get(name)?.bindings), Vec::new());
+        for (source, mut rules) in applied.layout.rules(&applied.layout.exchanges[name].bindings) {
+            let real = topology.feeders_of(name).iter().filter(|binding| binding.source == source);
+            let real: Vec<_> = real.flat_map(|binding| topology.rule(binding)).collect();
+            rules.retain(|rule| !real.contains(rule) && wanted.get(source).is_some_and(|wanted| wanted.contains(rule)));
+            let went_with_an_end = || is_forgettable(source) || is_forgettable(name) || leads_nowhere();
+            if !rules.is_empty() && self.can_bind_to(source) && self.can_bind_to(name) && went_with_an_end() {
+                let binds = rules.iter().map(Bind::of).collect();
+                ops.push(Op::BindExchange { source: source.into(), destination: name.into(), binds });
+            }
+        }
+        (!ops.is_empty()).then(|| restoring(name, format!("bindings that feed exchange {name:?}"), ops))
+    }
+
+    /// An old queue at `sqs` has no bindings, but producers may still address it by name.
+    fn forgotten_old_queues(&self) -> impl Iterator<Item = Repair> {
+        let is_due = |name: &String| {
+            let stays = self.wanted.queues.get(name).is_some_and(|queue| queue.stage >= Stage::FULL);
+            stays && self.applied.stage(name) == Stage::Sqs && !self.topology.queues.contains_key(name)
+        };
+        self.applied.forgettable.queues.iter().filter(move |(name, _)| is_due(name)).map(|(name, queue)| {
+            restoring(
+                name,
+                format!("queue {name:?}, which the broker has forgotten"),
+                vec![Op::DeclareQueue(queue.clone())],
+            )
+        })
     }
 
     fn tap(&self, tap: &Tap) -> Option<Repair> {

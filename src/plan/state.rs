@@ -95,7 +95,7 @@ impl Forgettable {
             Some(real) => (!real.durable || real.auto_delete).then(|| ExchangeInfo { vhost: None, ..real.clone() }),
             None => self.exchanges.get(name).cloned(),
         });
-        let taken = layout.queues.iter().filter(|(_, queue)| queue.stage == Stage::FULL);
+        let taken = layout.queues.iter().filter(|(_, queue)| queue.stage >= Stage::FULL);
         let queues = taken.filter_map(|(name, _)| match topology.queues.get(name) {
             Some(real) => {
                 (!real.durable || topology.settings(real).number("expires").is_some()).then(|| real.as_declared())
@@ -117,6 +117,9 @@ pub struct QueueRecord {
     pub on_broker: bool,
     /// At `sqs`: the old queue has nothing left that its tap must wait for.
     pub drained: bool,
+    /// The last id that was in use when it left `sqs`. Live taps up to that one may have served it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tapped_until: Option<u32>,
     /// Its bindings as the broker had them. At `100%`, only those with arguments.
     #[serde(rename = "unbound", skip_serializing_if = "Vec::is_empty")]
     pub original_bindings: Vec<BindingInfo>,

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
+    gates::only_retreats,
+    hazards::harmful_policy,
     inputs::{Reach, Seen, Wanted},
     op::End,
     state::{Applied, Member, QueueRecord, Tap},
@@ -39,6 +41,7 @@ pub fn next_state(wanted: &Wanted, seen: &Seen) -> Applied {
             old.insert(place, tap.end());
         }
     }
+    let is_retreat = only_retreats(applied, &next);
     let mut handovers = handovers(layout, seen);
     let places: BTreeSet<_> = new.keys().chain(old.keys()).cloned().collect();
     for place in places {
@@ -52,6 +55,8 @@ pub fn next_state(wanted: &Wanted, seen: &Seen) -> Applied {
         before.extend(old.remove(&place));
         if let Some(mut tap) = new.remove(&place) {
             tap.name = seen.names.tap_name(*side, exchange, next.last_id);
+            // The gates let a step back pass, and a policy cannot make a classic tap refuse publishes.
+            tap.replicated &= !is_retreat || harmful_policy(seen.topology, &tap.declaration(seen.names)).is_none();
             after.push(tap.end());
             next.taps.push(tap);
         }
@@ -66,6 +71,9 @@ fn record(name: &str, layout: &Layout, seen: &Seen) -> QueueRecord {
     let (was, mut record) = (applied.stage(name), applied.record(name));
     // What is returned to RabbitMQ and then taken again must not look like a duplicate.
     record.rollbacks += u32::from(was > Stage::Mirror && queue.stage <= Stage::Mirror);
+    if was == Stage::Sqs && queue.stage != Stage::Sqs {
+        record.tapped_until = Some(applied.last_id);
+    }
     record.on_broker = seen.topology.queues.contains_key(name);
     let same_bindings = || applied.layout.rules(&applied.layout.queues[name].bindings) == layout.rules(&queue.bindings);
     record.drained = record.drained && was == Stage::Sqs && queue.stage == Stage::Sqs && same_bindings();

@@ -140,9 +140,10 @@ fn of_take(applied: &Applied, paths: &Paths, topology: &Topology, name: &str) ->
         Phase::Taken if is_ordered => turn_after(taps.map(|tap| &tap.name)),
         _ => Turn::Now,
     };
-    let obstacle = untakeable(topology, real).map(|Problem { cause, remedy }| {
-        Problem::new(format!("hopgate has stopped taking from it, because {cause}"), remedy)
-    });
+    let obstacle =
+        untakeable(topology, real, &applied.record(name).original_bindings).map(|Problem { cause, remedy }| {
+            Problem::new(format!("hopgate has stopped taking from it, because {cause}"), remedy)
+        });
     // An old queue that cannot be read matters only once it holds something.
     let is_unused = phase == Phase::HandedOver && obstacle.is_some() && real.depth().unwrap_or(0) == 0;
     let exchanges = applied.layout.queues[name].bindings.iter().map(|binding| &binding.exchange);

@@ -48,11 +48,13 @@ impl Topology {
             && (settings.number("message-ttl").is_some() || never_consumed && !settings.dead_letters_failures())
     }
 
-    /// Whether all that the queue dead-letters reaches another queue.
-    pub fn keeps_dead_letters(&self, queue: &QueueInfo) -> bool {
+    /// Whether all that the queue dead-letters reaches another queue. Its backlog may have come through
+    /// `former` bindings. A queue with bindings is taken to get no message by name.
+    pub fn keeps_dead_letters(&self, queue: &QueueInfo, former: &[BindingInfo]) -> bool {
         let settings = self.settings(queue);
         let Some(exchange) = settings.text("dead-letter-exchange") else { return false };
-        let keys = match (settings.text("dead-letter-routing-key"), self.bindings_of(&queue.name)) {
+        let bindings = Vec::from_iter(self.bindings_of(&queue.name).iter().chain(former));
+        let keys = match (settings.text("dead-letter-routing-key"), &bindings[..]) {
             (Some(key), _) => vec![Keys::Exactly(key)],
             (None, []) => vec![Keys::Exactly(&queue.name)],
             (None, bindings) => bindings.iter().map(|binding| self.keys_through(binding)).collect(),
@@ -125,7 +127,11 @@ mod tests {
                 ],
             });
             let topology = serde_json::from_value::<Definitions>(export).unwrap().topology("/");
-            assert_eq!(topology.keeps_dead_letters(&topology.queues["q"]), kept, "{own_key} to {kind} {bound_key}");
+            assert_eq!(
+                topology.keeps_dead_letters(&topology.queues["q"], &[]),
+                kept,
+                "{own_key} to {kind} {bound_key}"
+            );
         }
     }
 }

@@ -165,3 +165,26 @@ async fn headers_named_like_snss_operators_get_filters_that_work() {
     world.hopgate("verify").await.expect(0, "SQS got exactly what RabbitMQ routed");
     assert_eq!(world.hopgate("check --json").await.ok().json()["notes"], json!([]));
 }
+
+#[tokio::test]
+async fn dead_letters_still_count_as_kept_after_the_handover_has_unbound_the_queue() {
+    let world = World::new().await;
+    world.exchange("x", "direct").await;
+    world.exchange("graveyard", "direct").await;
+    world.queue("dead").await;
+    world.bind("dead", "graveyard", "a").await;
+    world
+        .queue_with(
+            "q",
+            json!({"x-queue-type": "quorum", "x-delivery-limit": 5, "x-dead-letter-exchange": "graveyard"}),
+        )
+        .await;
+    world.bind("q", "x", "a").await;
+    let _gateway = world
+        .run("exchanges: {x: {type: direct}}\nqueues:\n  q: {stage: 100%, bindings: [{exchange: x, key: a}]}")
+        .await;
+    world.cutover("q sqs").await;
+    sleep(seconds(3.0)).await;
+    world.publish("", "q", "late").await;
+    assert_eq!(world.bodies("q", 1).await, ["late"]);
+}

@@ -207,6 +207,19 @@ async fn a_message_that_expires_in_a_tap_or_nests_too_deep_is_parked() {
 }
 
 #[tokio::test]
+async fn a_message_that_expired_in_a_tap_is_replayed_to_a_queue_that_has_left_the_tap_since() {
+    let world = World::new().await;
+    world
+        .apply(&(world.simple("classic", "sqs").await + "  other: {stage: sqs, bindings: [{exchange: x, key: a}]}"))
+        .await;
+    world.publish_with("x", "a", BasicProperties::default().with_expiration("1".into()), "late").await;
+    world.await_ready("hopgate.parked", 1).await;
+    world.cutover("q 100%").await;
+    world.hopgate("parked replay --yes").await.ok();
+    assert_eq!([world.bodies("q", 1).await, world.bodies("other", 1).await], [["late"], ["late"]]);
+}
+
+#[tokio::test]
 async fn by_default_a_message_that_is_published_again_arrives_again() {
     for (order, queue) in [("", "q"), ("    order_by: routing_key", "q.fifo")] {
         let world = World::new().await;

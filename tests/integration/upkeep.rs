@@ -166,3 +166,41 @@ async fn a_dead_tap_is_reported_and_replaced() {
     assert_eq!(world.bodies("q", 1).await, ["arrives"]);
     world.hopgate("plan").await.ok();
 }
+
+#[tokio::test]
+async fn a_forgotten_chain_of_exchanges_comes_back_and_so_does_an_old_queue() {
+    let world = World::new().await;
+    let channel = world.channel().await;
+    world.exchange("top", "fanout").await;
+    for (name, feeder) in [("middle", "top"), ("x", "middle")] {
+        let (kind, none) = (lapin::ExchangeKind::Fanout, || table(&json!({})));
+        channel.exchange_declare(name.into(), kind, Default::default(), none()).await.unwrap();
+        channel.exchange_bind(name.into(), feeder.into(), "".into(), Default::default(), none()).await.unwrap();
+    }
+    world.queue_with("q", json!({"x-expires": 600_000})).await;
+    world.bind("q", "x", "").await;
+    let fed_by = |feeder| format!("{{type: fanout, bindings: [{{exchange: {feeder}}}]}}");
+    let exchanges = format!("exchanges: {{top: {{type: fanout}}, middle: {}, x: {}}}", fed_by("top"), fed_by("middle"));
+    let gateway = world.run(&(exchanges + "\nqueues:\n  q: {stage: 100%, bindings: [{exchange: x}]}")).await;
+    world.cutover("q sqs").await;
+
+    let lock = world.hold_lock().await;
+    for path in ["exchanges/VHOST/x", "exchanges/VHOST/middle", "queues/VHOST/q"] {
+        world.api(Method::DELETE, path, Json::Null).await;
+    }
+    eventually("it is not ready", async || gateway.get("readyz").await.1.contains("restore the queue")).await;
+    lock.close(200, "done".into()).await.unwrap();
+    gateway.await_ready(true).await;
+    world.publish("top", "", "through the chain").await;
+    world.publish("", "q", "by name").await;
+    assert_eq!(world.bodies("q", 2).await, ["by name", "through the chain"]);
+}
+
+#[tokio::test]
+async fn a_forgotten_queue_is_not_handed_over_as_if_it_existed_only_on_sqs() {
+    let world = World::new().await;
+    world.queue_with("q", json!({"x-expires": 600_000})).await;
+    world.apply("queues:\n  q: {stage: 100%}").await;
+    world.api(Method::DELETE, "queues/VHOST/q", Json::Null).await;
+    world.hopgate("cutover q sqs --yes").await.expect(3, "has forgotten this queue");
+}

@@ -214,6 +214,7 @@ async fn a_message_that_expired_in_a_tap_is_replayed_to_a_queue_that_has_left_th
         .await;
     world.publish_with("x", "a", BasicProperties::default().with_expiration("1".into()), "late").await;
     world.await_ready("hopgate.parked", 1).await;
+    world.queue("q").await;
     world.cutover("q 100%").await;
     world.hopgate("parked replay --yes").await.ok();
     assert_eq!([world.bodies("q", 1).await, world.bodies("other", 1).await], [["late"], ["late"]]);

@@ -14,6 +14,8 @@ use std::{
 
 /// Without fresh counters for this long, the old consumers get everything.
 const STALE: Duration = Duration::from_secs(5);
+/// After this long without them, the account starts afresh, so that a longer pause is not made up for.
+const ABANDONED: Duration = Duration::from_secs(30);
 /// The reports within this time of the latest one give the rate, and the size of a burst.
 const RECENT: Duration = Duration::from_secs(15);
 /// If the allowance goes unused for this long, the flow comes in bursts.
@@ -27,7 +29,7 @@ const MIN_BACKLOG: f64 = 20.0;
 /// The real share is measured over at least this time, and this many messages and reports, as far as is
 /// remembered. Within fewer reports, an error has not been made up for yet.
 const MEASURED_TIME: Duration = Duration::from_secs(30);
-const MEASURED_MESSAGES: f64 = 2000.0;
+const MEASURED_MESSAGES: f64 = 3000.0;
 const MEASURED_REPORTS: usize = 5;
 const REMEMBERED_REPORTS: usize = 720;
 
@@ -116,7 +118,7 @@ impl Share {
     /// Takes in the management API's counters.
     pub fn counters(&mut self, counts: Deliveries, now: Instant) {
         // The counters restart with the broker's nodes.
-        let usable = |account: &&mut Account| now < account.read_at + STALE && counts.all >= account.last.all;
+        let usable = |account: &&mut Account| now < account.read_at + ABANDONED && counts.all >= account.last.all;
         let Some(account) = self.account.as_mut().filter(usable) else {
             let (split, is_still) = (Flow { all: 1.0, theirs: 1.0 - self.fraction }, counts.rate <= 0.0);
             self.account = Some(Account {
@@ -287,6 +289,15 @@ mod tests {
                 assert!((taken - f64::from(percent)).abs() < 3.0, "{taken} for {percent}%, {old_capacity}, {case}");
             }
         }
+    }
+
+    #[test]
+    fn a_slow_answer_does_not_wipe_out_what_is_owed() {
+        let (now, mut share) = (Instant::now(), Share::new(90));
+        let (later, burst) = (now + STALE * 2, Deliveries { all: 500, ours: 0, rate: 0.0 });
+        share.counters(Deliveries::default(), now);
+        share.counters(burst, later);
+        assert!(share.allowance(later) >= 500, "{}", share.allowance(later));
     }
 
     #[test]

@@ -126,7 +126,9 @@ async fn shares_hold_within_two_points_for_a_minute() {
             (measure(percent, replicas, backlog, 60.0).await - f64::from(percent)).abs()
         }))
         .await;
-        assert!(misses.iter().all(|miss| *miss <= 2.0), "{misses:?}");
+        // When a minute is only one of the broker's rounds, no error in it has been made up for yet.
+        let bound = if statistics_interval() < 60.0 { 2.0 } else { 3.0 };
+        assert!(misses.iter().all(|miss| *miss <= bound), "{misses:?}");
     }
 }
 

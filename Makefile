@@ -19,7 +19,7 @@ test:
 	$(STACK) $(MAKE) --no-print-directory test-on-stack
 
 test-on-stack:
-	cargo test --locked -- --test-threads 4 $(ONLY)
+	cargo test --locked -- --test-threads 8 $(ONLY)
 	@$(call IF_INSTALLED,chromedriver,board::)
 	@$(call IF_INSTALLED,promtool,promtool_)
 

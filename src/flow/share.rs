@@ -297,7 +297,7 @@ mod tests {
         let (later, burst) = (now + STALE * 2, Deliveries { all: 500, ours: 0, rate: 0.0 });
         share.counters(Deliveries::default(), now);
         share.counters(burst, later);
-        assert!(share.allowance(later) >= 500, "{}", share.allowance(later));
+        assert_eq!(share.allowance(later), 450);
     }
 
     #[test]

@@ -290,10 +290,12 @@ impl Machine {
             self.parking += 1;
             self.actions.push(Action::Park(job));
         }
-        // While the breaker is open, a check is made only to settle copies or to open the way.
+        // While the breaker is open, a check is made only to settle copies, or to open the way or make
+        // room for the request that would close it.
         let (is_leaving, is_sending) = (self.is_leaving(), self.outlet.breaker(now) == BreakerState::Closed);
-        let may_check =
-            |path: &&mut Path| self.state != Stopped && (is_sending || !path.is_open() || path.awaits_check());
+        let may_check = |path: &&mut Path| {
+            self.state != Stopped && (is_sending || !path.is_open() || !path.has_room() || path.awaits_check())
+        };
         if self.path.as_mut().filter(may_check).is_some_and(|path| path.starts_check(is_leaving, now)) {
             self.actions.push(Action::Check);
         }

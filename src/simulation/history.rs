@@ -412,6 +412,12 @@ fn the_promises_hold_in_every_history() {
 }
 
 #[test]
+fn a_tap_whose_copies_fill_their_room_during_an_outage_recovers() {
+    let (held, story) = play(23189, &layout(MAPPING));
+    assert!(held, "{}", story.join("\n"));
+}
+
+#[test]
 fn a_seed_always_gives_the_same_history() {
     let layout = layout(MAPPING);
     for seed in 0..20 {

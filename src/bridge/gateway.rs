@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     mapping::Stage,
-    plan::{self, Account, Snapshot, Urgency, drift, harmful_policy},
+    plan::{self, Account, Snapshot, drift, harmful_policy},
     problem::{Problem, one_line},
     route::{Conditions, Route, routes},
     topology::Topology,
@@ -185,9 +185,8 @@ impl<'a> Follower<'a> {
         let mut defects = Vec::from_iter(parking.map(|problem| format!("{}: {}", names.parked(), one_line(&problem))));
         // The routes report the repairs that are about their own queues.
         let due = plan::repairs(names, applied, &applied.layout, topology, &|_| false).into_iter();
-        let due =
-            due.filter(|repair| repair.urgency == Urgency::MissesMessages && !self.routes.contains_key(&repair.about));
-        defects.extend(due.map(|repair| format!("hopgate has yet to restore the {}", repair.change.what)));
+        defects
+            .extend(due.filter(|repair| !self.routes.contains_key(&repair.about)).filter_map(|repair| repair.defect()));
         let of_routes = self.routes.iter().filter_map(|(queue, (_, conditions))| {
             Some(format!("{queue}: {}", one_line(conditions.obstacle.as_ref().or(conditions.defect.as_ref())?)))
         });

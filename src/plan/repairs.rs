@@ -34,6 +34,14 @@ pub struct Repair {
     pub ops: Vec<Op>,
 }
 
+impl Repair {
+    /// Why a gateway is not ready until this is made. `None` if messages arrive meanwhile.
+    pub fn defect(&self) -> Option<String> {
+        (self.urgency == Urgency::MissesMessages)
+            .then(|| format!("hopgate has yet to restore the {}", self.change.what))
+    }
+}
+
 fn restoring(about: &str, what: String, ops: Vec<Op>) -> Repair {
     Repair { about: about.into(), urgency: Urgency::MissesMessages, change: Change::broker(Action::Create, what), ops }
 }

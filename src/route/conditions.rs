@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::spec::Route;
 use crate::{
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Applied, Names, Phase, Tap, Urgency, harmful_policy, repairs, untakeable},
+    plan::{Applied, Names, Phase, Tap, harmful_policy, repairs, untakeable},
     problem::Problem,
     topology::Topology,
 };
@@ -61,11 +61,8 @@ pub fn routes(names: &Names, applied: &Applied, topology: &Topology) -> BTreeMap
     let mut routes: BTreeMap<_, _> =
         taps.chain(takes).chain(inbound).map(|route| (route.0.queue.clone(), route)).collect();
     for repair in repairs(names, applied, layout, topology, &|_| false) {
-        if let Some((_, conditions)) =
-            routes.get_mut(&repair.about).filter(|_| repair.urgency == Urgency::MissesMessages)
-        {
-            conditions.defect =
-                Some(Problem::new(format!("hopgate has yet to restore the {}", repair.change.what), ""));
+        if let Some(((_, conditions), defect)) = routes.get_mut(&repair.about).zip(repair.defect()) {
+            conditions.defect = Some(Problem::new(defect, ""));
         }
     }
     routes

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import base64
+import json
 import os
 import subprocess
 import sys
+import time
+import urllib.request
 from pathlib import Path
 
 import install
-from service import Service
+from service import HTTP, START_SECONDS, Service
 
 # Offsets from a node's first port.
 MANAGEMENT, DISTRIBUTION, EPMD, AMQPS, HTTPS, MQTT = 1, 2, 3, 5, 6, 7
@@ -65,6 +69,25 @@ class Broker:
                 node.wait()
         for node in nodes:
             node.wait()
+        # A node listens a moment before the others count it as running.
+        deadline = time.monotonic() + START_SECONDS
+        while self.nodes > 1 and not self.is_whole():
+            if time.monotonic() > deadline:
+                sys.exit("error: the RabbitMQ nodes run, but do not all see each other.")
+            time.sleep(0.2)
+
+    def is_whole(self) -> bool:
+        """Whether the first node says that every virtual host runs on every node."""
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port + MANAGEMENT}/api/vhosts?columns=cluster_state",
+            headers={"Authorization": "Basic " + base64.b64encode(b"guest:guest").decode()},
+        )
+        try:
+            with HTTP.open(request, timeout=10) as reply:
+                states = [list(vhost["cluster_state"].values()) for vhost in json.load(reply)]
+        except OSError:
+            return False
+        return all(state == ["running"] * self.nodes for state in states)
 
     def control(self, arguments: list[str]) -> int:
         tool = install.rabbitmq(self.version) / "lib/rabbitmq/sbin/rabbitmqctl"

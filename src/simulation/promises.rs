@@ -60,7 +60,12 @@ impl Ledger {
             let is_bad = |number: &u32| {
                 aws.poison == Some(*number) || owed.iter().any(|sent| sent.number == *number && sent.is_oversized)
             };
-            assert!(excused.disorder || parked.iter().all(is_bad), "{queue} had good messages parked: {parked:?}");
+            // A tap that must stop in an outage parks the copies that it could not prove delivered.
+            let is_copy = |number: &u32| excused.repeats && in_sqs.contains(number);
+            assert!(
+                excused.disorder || parked.iter().all(|number| is_bad(number) || is_copy(number)),
+                "{queue} had good messages parked: {parked:?}"
+            );
             if *queue == "ordered" && !excused.disorder {
                 let (mut seen, mut latest) = (BTreeSet::new(), BTreeMap::new());
                 for number in in_sqs.into_iter().filter(|number| seen.insert(*number)) {

@@ -60,7 +60,7 @@ async fn from_broker(context: &Context, vhost: Option<&str>) -> anyhow::Result<T
         }
     };
     vhost.inspect(|vhost| settings.nodes.iter_mut().for_each(|node| node.vhost = (*vhost).into()));
-    Broker::new(&settings, Names::default())?.management.topology().await
+    Broker::new(&settings, Names::default())?.management.current_topology().await
 }
 
 fn traffic(args: &Import, topology: &Topology) -> anyhow::Result<Traffic> {

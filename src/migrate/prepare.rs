@@ -1,9 +1,6 @@
 //! Looks at both systems, makes the plan, and has it executed.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::ensure;
 
@@ -14,12 +11,9 @@ use crate::{
     mapping::{Layout, Producers, Stage},
     plan::{self, Applied, Finding, Plan, Reach, Refused, Resources, Seen, Snapshot, Sought, Wanted},
     problem::Problem,
-    rabbitmq::Lock,
+    rabbitmq::{Lock, REPORT_LAG},
     topology::{Topology, is_ours},
 };
-
-/// The management API reports consumers and policies this late, at the broker's default settings.
-const REPORT_LAG: Duration = Duration::from_secs(12);
 
 /// How much of the mapping counts.
 #[derive(Clone, Copy)]

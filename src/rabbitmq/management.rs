@@ -1,6 +1,9 @@
 //! The few calls to the management API that hopgate needs.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, anyhow, bail};
 use percent_encoding::percent_decode_str;
@@ -21,6 +24,8 @@ const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,p
     delivery_limit,members,messages,consumers,consumer_utilisation,messages_ready,messages_unacknowledged,message_bytes,message_stats";
 /// Listing tens of thousands of bindings takes a broker much longer than connecting does.
 const READ_TIMEOUTS: u32 = 6;
+/// The management API reports consumers and policies this late, at the broker's default settings.
+pub const REPORT_LAG: Duration = Duration::from_secs(12);
 
 struct Node {
     /// Without credentials, so that it can be shown.
@@ -208,6 +213,18 @@ impl Management {
         let mut topology = definitions.topology(&self.vhost);
         topology.nodes = nodes.with(topology.queues.values().flat_map(QueueInfo::nodes));
         Ok(topology)
+    }
+
+    /// The topology, once the broker's report on each queue shows the present policies.
+    pub async fn current_topology(&self) -> anyhow::Result<Topology> {
+        let deadline = Instant::now() + REPORT_LAG;
+        loop {
+            let topology = self.topology().await?;
+            if Instant::now() > deadline || !topology.queues.values().any(|queue| topology.settings(queue).may_lag()) {
+                return Ok(topology);
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 
     /// The exchange's bindings, with only the given columns. `None` if there is no such exchange.

@@ -15,6 +15,6 @@ pub use admin::{Admin, Lock};
 pub use broker::Broker;
 pub use connect::{Connector, Link, is_missing};
 pub use consume::{Consumer, Counts, Inlet};
-pub use management::Management;
+pub use management::{Management, REPORT_LAG};
 pub use publish::{PublishError, Publisher};
 pub use store::Store;

@@ -14,10 +14,11 @@ async fn the_live_broker_imports_into_a_mapping_with_no_drift_and_no_password() 
     world.exchange("h", "headers").await;
     world.queue("other|${X}").await;
     world.bind_with("other|${X}", "h", "ignored", &json!({"x-match": "any", "n": 1, "s": "1", "any": null})).await;
-    world.policy("ttl", "^q$", json!({"message-ttl": 120_000})).await;
     let _load = world.load(Pace(100.0));
     eventually("the broker has a rate", async || world.hopgate("import").await.stderr.contains("USD a month")).await;
 
+    // The broker's report on the queue shows this only some seconds later.
+    world.policy("ttl", "^q$", json!({"message-ttl": 120_000})).await;
     let import = world
         .hopgate("import")
         .await

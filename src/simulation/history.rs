@@ -337,7 +337,12 @@ impl History {
                 world.wait(500).await;
             }
             world.clock.sleep(Duration::from_secs(2)).await;
-            if is_applied && world.broker().busy_queues().is_empty() && problems().is_empty() {
+            // The old consumers above declare their bindings only while no switch is under way.
+            if is_applied
+                && applied.switches.is_empty()
+                && world.broker().busy_queues().is_empty()
+                && problems().is_empty()
+            {
                 break;
             }
         }

@@ -55,7 +55,10 @@ impl Ledger {
             }
             for (number, surplus) in surplus {
                 assert!(surplus >= 0, "{queue} lost {number}");
-                assert!(surplus == 0 || excused.repeats, "{queue} got {number} twice, with no fault");
+                // A copy that an alarm holds up cannot be called back, and may be parked after its original was returned.
+                let was_held_up =
+                    parked.contains(&number) && owed.iter().any(|sent| sent.number == number && sent.is_oversized);
+                assert!(surplus == 0 || excused.repeats || was_held_up, "{queue} got {number} twice, with no fault");
             }
             let is_bad = |number: &u32| {
                 aws.poison == Some(*number) || owed.iter().any(|sent| sent.number == *number && sent.is_oversized)

@@ -6,6 +6,7 @@
 pub mod assess;
 pub mod attribute;
 pub mod change;
+pub mod consumer;
 pub mod contract;
 pub mod envelope;
 pub mod export;
@@ -62,6 +63,12 @@ pub fn host_name() -> String {
 /// Seconds since 1970.
 pub fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// A time in seconds since 1970, as people read it.
+pub fn utc(seconds: u64) -> String {
+    let time = i64::try_from(seconds).ok().and_then(|seconds| jiff::Timestamp::from_second(seconds).ok());
+    time.map_or_else(|| seconds.to_string(), |time| time.to_string())
 }
 
 /// Lets serde store a type as the text that its `Display` and `FromStr` agree on.

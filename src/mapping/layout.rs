@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::thresholds::Thresholds;
 use crate::{
     contract::SNS_MAX_BYTES,
     envelope::OrderBy,
@@ -80,6 +81,9 @@ pub struct Queue {
     /// Stands for the RabbitMQ name in AWS names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// Who owns it. Commands select by this with --team.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub team: Option<String>,
     /// The bindings, as the broker has them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub bindings: Vec<Binding>,
@@ -101,6 +105,9 @@ pub struct Queue {
     #[serde(with = "duration")]
     #[schemars(with = "String")]
     pub retention: Duration,
+    /// What its SQS consumer must do to count as healthy.
+    #[serde(skip_serializing_if = "Thresholds::is_default")]
+    pub health: Thresholds,
 }
 
 impl Queue {
@@ -120,6 +127,8 @@ impl Default for Queue {
             max_receives: 10,
             visibility_timeout: Duration::from_secs(30),
             retention: Self::MAX_RETENTION,
+            team: None,
+            health: Thresholds::default(),
         }
     }
 }

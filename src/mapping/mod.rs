@@ -12,6 +12,7 @@ mod read;
 mod schema;
 mod settings;
 mod size;
+mod thresholds;
 mod validate;
 mod vars;
 mod yaml;
@@ -26,6 +27,7 @@ pub use names::{Side, legalise, shorten};
 pub use paths::{Hop, Paths};
 pub use schema::schema;
 pub use settings::{AwsSettings, Dedup, Delays, GatewaySettings, MirrorBound, RabbitMq, Tls};
+pub use thresholds::Thresholds;
 
 #[cfg(test)]
 pub(crate) mod tests;

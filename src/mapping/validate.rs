@@ -241,6 +241,9 @@ fn queue(name: &str, queue: &Queue) -> Checked {
     if queue.visibility_timeout > Duration::from_secs(12 * 3600) || queue.visibility_timeout.subsec_nanos() > 0 {
         return fail(&at("visibility_timeout"), "SQS does not allow this timeout", "use whole seconds, up to 12h");
     }
+    if !(Duration::from_secs(1)..=Duration::from_secs(24 * 3600)).contains(&queue.health.patience) {
+        return fail(&["queues", name, "health", "patience"], "this is too short or too long", "use 1s to 24h");
+    }
     match queue.pin_headers.iter().find(|header| !attribute::suits_header(header)) {
         Some(header) => fail(
             &at("pin_headers"),

@@ -25,7 +25,7 @@ test-on-stack:
 
 soak:
 	$(if $(ONLY),,HOPGATE_HISTORIES=200000 cargo test --locked --lib -- --nocapture the_promises_hold)
-	$(STACK) cargo test --locked --release --test integration -- --include-ignored --nocapture --test-threads 1 $(or $(ONLY),the_long_run within_two_points a_minute_apart)
+	$(STACK) cargo test --locked --release --test integration -- --include-ignored --nocapture --test-threads 1 $(or $(ONLY),the_long_run within_two_points a_minute_apart a_hundred_queues default_thresholds)
 	$(if $(ONLY),,RABBITMQ_STATISTICS_SECONDS=60 HOPGATE_STACK_PORT=21720 $(MAKE) soak ONLY="within_two_points a_minute_apart that_polls")
 
 bench: release

@@ -51,3 +51,17 @@ groups:
           or sum by (route) (increase(hopgate_unsendable_messages_total{role="mirror"}[15m])) > 0
         labels: {severity: info}
         annotations: {summary: "The mirror of {{ $labels.route }} lacks copies"}
+      - alert: HopgateConsumerFailing
+        expr: max by (queue) (hopgate_consumer_verdict{side="live", verdict="failing"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The SQS consumer of {{ $labels.queue }} fails"}
+      - alert: HopgateConsumerAbsent
+        expr: max by (queue) (hopgate_consumer_verdict{side="live", verdict="absent"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "Nobody reads the SQS queue of {{ $labels.queue }}"}
+      - alert: HopgateDeadLettersGrowing
+        expr: max by (queue) (delta(hopgate_sqs_dead_letter_messages{side="live"}[15m])) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.queue }} has new dead letters"}

@@ -71,7 +71,7 @@ def old_consumer(queue: str) -> Worker:
     return work
 
 
-def sqs_consumer(queue: str, side: str) -> Worker:
+def sqs_consumer(queue: str, side: str, *, is_broken: bool = False) -> Worker:
     sqs = boto3.client("sqs")
     name = PREFIX + queue.replace(".", "-") + ("-mirror" if side == "mirror" else "")
 
@@ -79,7 +79,7 @@ def sqs_consumer(queue: str, side: str) -> Worker:
         url = sqs.get_queue_url(QueueName=name)["QueueUrl"]
         while not stop.is_set():
             reply = sqs.receive_message(QueueUrl=url, MaxNumberOfMessages=10, WaitTimeSeconds=1)
-            for message in reply.get("Messages", []):
+            for message in [] if is_broken else reply.get("Messages", []):
                 handled[queue, side].append(int(message["Body"]))
                 sqs.delete_message(QueueUrl=url, ReceiptHandle=message["ReceiptHandle"])
 
@@ -117,10 +117,10 @@ def say(text: str) -> None:
     print(f"\n== {text}", flush=True)
 
 
-def hopgate(*arguments: str, pause: float = 0) -> None:
-    print("$ hopgate", *arguments, flush=True)
-    subprocess.run([BINARY, *arguments], check=True)
-    time.sleep(pause)
+def hopgate(line: str, *, exit_code: int = 0) -> None:
+    print("$ hopgate", line, flush=True)
+    if subprocess.run([BINARY, *line.split()], check=False).returncode != exit_code:
+        sys.exit(f"error: that should have exited {exit_code}")
 
 
 @contextmanager
@@ -144,26 +144,21 @@ def differences(queue: str) -> tuple[int, int]:
 
 def migrate(stack: ExitStack) -> None:
     say("Set up both sides from the mapping, and start the gateway")
-    hopgate("apply", "--yes")
+    hopgate("apply --yes")
     stack.enter_context(gateway())
     for queue, side in [("billing", "SQS"), ("analytics", "SQS"), ("search.index", "mirror")]:
         stack.enter_context(running(sqs_consumer(queue, side)))
-    stack.enter_context(running(old_consumer("search.index")))
+    stack.enter_context(running(sqs_consumer("shipping", "SQS", is_broken=True)))
+    for queue in ("shipping", "search.index"):
+        stack.enter_context(running(old_consumer(queue)))
     with running(producer):
         with running(old_consumer("billing")):
-            say("Move billing, step by step, while orders keep coming")
-            hopgate("cutover", "billing", "mirror", "--yes")
-            stack.enter_context(running(sqs_consumer("billing", "mirror")))
-            time.sleep(3)
-            hopgate("cutover", "billing", "25%", "--yes", pause=12)
-            hopgate("status")
-            hopgate("cutover", "billing", "100%", "--yes", pause=2)
-        say("Its old consumer has stopped, so billing can leave RabbitMQ")
-        hopgate("cutover", "billing", "sqs", "--yes")
-        say("The SQS consumer of shipping never started, so roll shipping back")
-        hopgate("rollback", "shipping", "--yes")
-        stack.enter_context(running(old_consumer("shipping")))
-        time.sleep(2)
+            say("Promote two queues while orders keep coming. The new consumer of shipping is broken")
+            hopgate("promote --team checkout --steps 25,50 --soak 5s --yes", exit_code=3)
+        say("The old consumer of billing has stopped, so billing can leave RabbitMQ")
+        hopgate("cutover billing sqs --yes")
+        hopgate("status")
+        hopgate("history")
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline and any(differences(queue)[0] for queue in WANTED):
         time.sleep(0.5)

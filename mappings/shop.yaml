@@ -12,13 +12,17 @@ exchanges:
 queues:
   billing: # still only in RabbitMQ
     stage: rabbitmq
+    team: checkout
     bindings:
       - {exchange: orders, key: "order.*.paid"}
     max_receives: 5
-  shipping: # hopgate sends all of it to shop-shipping
-    stage: 100%
+  shipping: # its SQS consumer will read shop-shipping
+    stage: rabbitmq
+    team: checkout
     bindings:
       - {exchange: orders, key: "order.eu.*"}
+    visibility_timeout: 1s
+    max_receives: 3
   search.index: # the old consumers go on, and shop-search-index-mirror gets a copy
     stage: mirror
     bindings:

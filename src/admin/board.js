@@ -43,7 +43,7 @@ function troubles(queue) {
   return [
     queue.breaker && queue.breaker !== "closed" && `breaker ${queue.breaker}`,
     queue.parked && `${queue.parked} parked`,
-    queue.dead_letters && `${queue.dead_letters} dead-lettered`,
+    queue.stage === "mirror" && queue.dead_letters && `${queue.dead_letters} dead-lettered`,
     queue.drift_messages && `drift: ${count(queue.drift_messages, "message")}`,
     ...queue.warnings,
   ].filter(Boolean);
@@ -61,7 +61,7 @@ function row(queue) {
     side(queue, "rabbitmq", (state) => state.rabbitmq_rate, (state) => state.rabbitmq_depth,
       queue.rabbitmq_depth !== null && count(queue.old_consumers, "old consumer")),
     side(queue, "sqs", (state) => state.sqs_rate, sqsDepth,
-      queue.sqs_queue + (queue.breaker === "closed" ? " · breaker closed" : "")),
+      [queue.sqs_queue, queue.verdict && `consumer ${queue.verdict}`].filter(Boolean).join(" · ")),
     element("td", "", before && element("small", "", before), command && element("code", "", command)));
 }
 

@@ -69,7 +69,7 @@ async fn status(State(site): State<Arc<Site>>) -> impl IntoResponse {
     let mut cached = site.status.lock().await;
     let (at, code, body) = match cached.take().filter(|(at, ..)| at.elapsed() < STATUS_AGE) {
         Some(fresh) => fresh,
-        None => match site.migration.status(false).await {
+        None => match site.migration.status(None, false).await {
             Ok(status) => (Instant::now(), StatusCode::OK, json!(status).to_string()),
             Err(error) => {
                 (Instant::now(), StatusCode::SERVICE_UNAVAILABLE, json!({"error": one_line(&error)}).to_string())

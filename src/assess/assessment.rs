@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::{
     cost::{self, Cost, Traffic},
+    fit::{Fit, QueueAssessment},
     import, queue,
-    verdict::{QueueAssessment, Verdict},
 };
 use crate::{
     mapping::{Layout, Paths, Side},
@@ -38,7 +38,7 @@ impl Assessment {
         let (paths, judge) = (Paths::new(&layout), queue::Judge::new(topology));
         let assessed = queues.iter().map(|queue| {
             let reasons = judge.reasons(queue, &paths);
-            let verdict = reasons.iter().map(|reason| reason.verdict).max().unwrap_or(Verdict::Moves);
+            let verdict = reasons.iter().map(|reason| reason.verdict).max().unwrap_or(Fit::Moves);
             let sqs_queue = layout.queues.contains_key(&queue.name).then(|| layout.queue_name(&queue.name, Side::Live));
             QueueAssessment { name: queue.name.clone(), verdict, sqs_queue, reasons }
         });

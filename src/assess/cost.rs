@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{QueueAssessment, Verdict};
+use super::{Fit, QueueAssessment};
 use crate::{
     contract::{MAX_BATCH_ENTRIES, fifo_queue_quota, publish_quota},
     envelope::OrderBy,
@@ -85,7 +85,7 @@ pub fn estimate(
         }));
     };
     let (mut topics, mut total) = (BTreeMap::<&str, (f64, f64)>::new(), 0.0);
-    for name in queues.iter().filter(|queue| queue.verdict != Verdict::Stays).map(|queue| &queue.name) {
+    for name in queues.iter().filter(|queue| queue.verdict != Fit::Stays).map(|queue| &queue.name) {
         let (queue, real) = (&layout.queues[name], &topology.queues[name]);
         let measured = real.message_stats.publish_details.rate.max(real.message_stats.deliver_get_details.rate);
         let rate = traffic.rates.get(name).copied().or(traffic.default_rate).unwrap_or(measured);

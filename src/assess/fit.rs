@@ -4,13 +4,13 @@ use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Fit {
     Moves,
     MovesWithChange,
     Stays,
 }
 
-impl Verdict {
+impl Fit {
     pub fn words(self) -> &'static str {
         match self {
             Self::Moves => "moves as it is",
@@ -24,7 +24,7 @@ impl Verdict {
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Reason {
     #[serde(skip)]
-    pub verdict: Verdict,
+    pub verdict: Fit,
     pub reason: String,
     pub on_sqs: String,
 }
@@ -32,7 +32,7 @@ pub struct Reason {
 #[derive(Debug, Serialize)]
 pub struct QueueAssessment {
     pub name: String,
-    pub verdict: Verdict,
+    pub verdict: Fit,
     /// `None` for a queue that is left out of the mapping.
     pub sqs_queue: Option<String>,
     pub reasons: Vec<Reason>,

@@ -12,11 +12,6 @@ use crate::{
     topology::{BindingInfo, QueueInfo, Topology, is_ours},
 };
 
-/// Whether the queue is gone when its consumer is, so that a mapping cannot name it.
-pub fn is_temporary(queue: &QueueInfo) -> bool {
-    queue.exclusive || queue.name.starts_with("amq.gen-")
-}
-
 /// With `all_exchanges`, also those that feed none of the queues.
 pub fn layout(topology: &Topology, queues: &[&QueueInfo], all_exchanges: bool, prefix: &str) -> (Layout, Vec<Finding>) {
     let (mut layout, mut warnings) = (Layout { prefix: prefix.into(), ..Layout::default() }, Vec::new());
@@ -37,7 +32,7 @@ pub fn layout(topology: &Topology, queues: &[&QueueInfo], all_exchanges: bool, p
         }
         mapped
     };
-    for queue in queues.iter().filter(|queue| !is_temporary(queue) && Layout::can_name(&queue.name)) {
+    for queue in queues.iter().filter(|queue| !queue.is_temporary() && Layout::can_name(&queue.name)) {
         layout.queues.insert(
             queue.name.clone(),
             Queue { bindings: bindings(&queue.name, topology.bindings_of(&queue.name)), ..settings(topology, queue) },
@@ -79,7 +74,7 @@ pub fn layout(topology: &Topology, queues: &[&QueueInfo], all_exchanges: bool, p
     warnings.extend(lost_queues.chain(lost_exchanges).map(|(name, what)| {
         Finding::new(name, format!("bindings lead to this {what}, which is not declared; they were left out"), "")
     }));
-    name_apart(&mut layout);
+    name_apart(&mut layout, &Layout::default());
     (layout, warnings)
 }
 
@@ -99,12 +94,16 @@ fn settings(topology: &Topology, real: &QueueInfo) -> Queue {
     queue
 }
 
-/// Gives `name:` to whatever would collide. It depends on the RabbitMQ name alone, so it is stable.
-fn name_apart(layout: &mut Layout) {
+/// Gives `name:` to whatever would collide, and is not in `settled`. It depends on the RabbitMQ name
+/// alone, so it is stable.
+pub fn name_apart(layout: &mut Layout, settled: &Layout) {
     let exchanges = layout.exchanges.keys().map(|name| (false, name.clone()));
     let mut all: Vec<_> = exchanges.chain(layout.queues.keys().map(|name| (true, name.clone()))).collect();
     // A name that is legal as it is keeps it.
-    all.sort_by_cached_key(|(_, name)| legalise(name) != *name);
+    let is_settled = |is_queue, name: &String| {
+        if is_queue { settled.queues.contains_key(name) } else { settled.exchanges.contains_key(name) }
+    };
+    all.sort_by_cached_key(|(is_queue, name)| (!is_settled(*is_queue, name), legalise(name) != *name));
     let mut taken = HashSet::new();
     for (is_queue, name) in all {
         let claims =

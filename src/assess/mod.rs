@@ -2,14 +2,16 @@
 
 mod assessment;
 mod cost;
+mod fit;
 mod import;
 mod queue;
-mod verdict;
+mod update;
 mod yaml;
 
 pub use assessment::Assessment;
 pub use cost::{Cost, Prices, Traffic};
-pub use verdict::{QueueAssessment, Reason, Verdict};
+pub use fit::{Fit, QueueAssessment, Reason};
+pub use update::Update;
 pub use yaml::mapping_text;
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Reason, Verdict, import::is_temporary};
+use super::{Fit, Reason};
 use crate::{
     mapping::{ExchangeKind, Paths},
     message::Message,
@@ -20,7 +20,7 @@ pub struct Judge<'a> {
 }
 
 fn stays(reason: &str, on_sqs: &str) -> Vec<Reason> {
-    vec![Reason { verdict: Verdict::Stays, reason: reason.into(), on_sqs: on_sqs.into() }]
+    vec![Reason { verdict: Fit::Stays, reason: reason.into(), on_sqs: on_sqs.into() }]
 }
 
 fn has_word(name: &str, words: &[&str]) -> bool {
@@ -84,7 +84,7 @@ impl<'a> Judge<'a> {
                 "it is a stream, which consumers replay",
                 "SQS cannot replay; use Kinesis, or a FIFO topic's archive",
             ),
-            () if is_temporary(queue) => stays(
+            () if queue.is_temporary() => stays(
                 "it is exclusive or server-named, as reply queues are, and goes with its connection",
                 "use one lasting reply queue for each service, and match replies by correlation_id",
             ),
@@ -108,7 +108,7 @@ impl<'a> Judge<'a> {
         let (topology, name, mut reasons) = (self.topology, queue.name.as_str(), Vec::new());
         let (settings, mapped) = (topology.settings(queue), &paths.layout.queues[name]);
         let mut change = |reason: String, on_sqs: &str| {
-            reasons.push(Reason { verdict: Verdict::MovesWithChange, reason, on_sqs: on_sqs.into() })
+            reasons.push(Reason { verdict: Fit::MovesWithChange, reason, on_sqs: on_sqs.into() })
         };
         let redrive = format!(
             "after {} receives (max_receives), redrive moves a message to the queue's own -dlq",
@@ -202,7 +202,7 @@ impl<'a> Judge<'a> {
             .filter(|(source, why)| why.is_none() && mapped.bindings.iter().all(|binding| binding.exchange != *source))
             .collect();
         reasons.extend(upstream.into_iter().map(|(source, _)| Reason {
-            verdict: Verdict::Moves,
+            verdict: Fit::Moves,
             reason: format!("it is fed from {source:?} through an exchange-to-exchange binding"),
             on_sqs: "it also subscribes to that topic, with the bindings combined in one filter".into(),
         }));

@@ -17,7 +17,7 @@ fn assess(export: Json) -> Assessment {
     assess_with(export, &Traffic::default())
 }
 
-fn said(assessment: &Assessment, name: &str) -> (Verdict, String) {
+fn said(assessment: &Assessment, name: &str) -> (Fit, String) {
     let queue = assessment.queues.iter().find(|queue| queue.name == name).unwrap();
     (queue.verdict, json!(queue.reasons).to_string())
 }
@@ -114,21 +114,21 @@ fn each_feature_gets_its_verdict_and_its_sqs_way() {
         ]).collect::<Vec<_>>(),
     }));
     for (name, verdict, words) in [
-        ("plain", Verdict::Moves, "[]"),
-        ("ttl", Verdict::MovesWithChange, "retention is 90 s"),
-        ("work", Verdict::MovesWithChange, "visibility_timeout"),
-        ("pause", Verdict::Stays, "wait queue"),
-        ("one", Verdict::MovesWithChange, "FIFO"),
-        ("urgent", Verdict::MovesWithChange, "priorities"),
-        ("urgent", Verdict::MovesWithChange, "unbounded"),
-        ("log", Verdict::Stays, "stream"),
-        ("quorum", Verdict::MovesWithChange, "rabbitmqctl set_policy"),
-        ("amq.gen-1", Verdict::Stays, "reply queue"),
-        ("brief", Verdict::Stays, "auto-delete"),
-        ("unrouted", Verdict::MovesWithChange, "alternate exchange"),
-        ("delayed", Verdict::MovesWithChange, "x-delayed-message"),
-        ("many", Verdict::MovesWithChange, "no native filter"),
-        ("six", Verdict::MovesWithChange, "no native filter"),
+        ("plain", Fit::Moves, "[]"),
+        ("ttl", Fit::MovesWithChange, "retention is 90 s"),
+        ("work", Fit::MovesWithChange, "visibility_timeout"),
+        ("pause", Fit::Stays, "wait queue"),
+        ("one", Fit::MovesWithChange, "FIFO"),
+        ("urgent", Fit::MovesWithChange, "priorities"),
+        ("urgent", Fit::MovesWithChange, "unbounded"),
+        ("log", Fit::Stays, "stream"),
+        ("quorum", Fit::MovesWithChange, "rabbitmqctl set_policy"),
+        ("amq.gen-1", Fit::Stays, "reply queue"),
+        ("brief", Fit::Stays, "auto-delete"),
+        ("unrouted", Fit::MovesWithChange, "alternate exchange"),
+        ("delayed", Fit::MovesWithChange, "x-delayed-message"),
+        ("many", Fit::MovesWithChange, "no native filter"),
+        ("six", Fit::MovesWithChange, "no native filter"),
     ] {
         let said = said(&assessment, name);
         assert!(said.0 == verdict && said.1.contains(words), "{name}: {said:?}");

@@ -1,10 +1,8 @@
 //! Writes an imported mapping, with comments.
 
-use std::fmt::Write;
-
-use super::{Assessment, Verdict};
+use super::{Assessment, Fit, QueueAssessment};
 use crate::{
-    mapping::{Binding, Queue},
+    mapping::{Binding, Entry, Exchange, Queue},
     routing::Scalar,
 };
 
@@ -26,7 +24,7 @@ fn scalar(text: &str) -> String {
     format!("\"{escaped}\"")
 }
 
-fn bindings(bindings: &[Binding]) -> Vec<String> {
+pub(super) fn bindings(bindings: &[Binding]) -> Vec<String> {
     let line = |binding: &Binding| {
         let mut parts = vec![format!("exchange: {}", scalar(&binding.exchange))];
         parts.extend(binding.key.iter().map(|key| format!("key: {}", scalar(key))));
@@ -39,22 +37,45 @@ fn bindings(bindings: &[Binding]) -> Vec<String> {
                 headers.iter().map(|(name, wanted)| format!("{}: {}", scalar(name), value(wanted))).collect();
             parts.push(format!("headers: {{{}}}", pairs.join(", ")));
         }
-        format!("  - {{{}}}", parts.join(", "))
+        format!("{{{}}}", parts.join(", "))
     };
-    bindings.first().map(|_| "bindings:".to_owned()).into_iter().chain(bindings.iter().map(line)).collect()
+    bindings.iter().map(line).collect()
 }
 
-fn entry(text: &mut String, name: &str, lines: Vec<String>) {
-    let _ = writeln!(text, "  {}:", scalar(name));
-    lines.iter().for_each(|line| _ = writeln!(text, "    {line}"));
+pub(super) fn exchange_entry(name: &str, exchange: &Exchange) -> Entry {
+    let mut settings = vec![format!("type: {}", scalar(&exchange.kind.to_string()))];
+    settings.extend(exchange.name.iter().map(|name| format!("name: {}", scalar(name))));
+    settings.extend(exchange.alternate.iter().map(|name| format!("alternate: {}", scalar(name))));
+    let (bindings, is_short) = (bindings(&exchange.bindings), exchange.bindings.is_empty());
+    Entry { comments: Vec::new(), name: scalar(name), settings, bindings, is_short }
+}
+
+pub(super) fn queue_entry(assessed: &QueueAssessment, queue: &Queue) -> Entry {
+    let comments = assessed.reasons.iter().filter(|reason| reason.verdict > Fit::Moves).map(|reason| {
+        let lead = if reason.verdict == Fit::Stays { "Stays" } else { "Changes" };
+        format!("{lead}: {}.", crate::printable(&reason.reason))
+    });
+    let (mut settings, default) = (vec![format!("stage: {}", queue.stage)], Queue::default());
+    settings.extend(queue.name.iter().map(|name| format!("name: {}   # its own would collide in AWS", scalar(name))));
+    settings.extend(queue.order_by.iter().map(|order| format!("order_by: {order}")));
+    settings
+        .extend((queue.max_receives != default.max_receives).then(|| format!("max_receives: {}", queue.max_receives)));
+    settings
+        .extend((queue.retention != default.retention).then(|| format!("retention: {}s", queue.retention.as_secs())));
+    let (name, bindings) = (scalar(&assessed.name), bindings(&queue.bindings));
+    Entry { comments: comments.collect(), name, settings, bindings, is_short: false }
+}
+
+fn indented(entries: impl Iterator<Item = Entry>) -> String {
+    entries.flat_map(|entry| entry.lines()).map(|line| format!("  {line}\n")).collect()
 }
 
 /// It holds no credential: the URLs are variables.
 pub fn mapping_text(assessment: &Assessment, region: Option<&str>) -> String {
-    let (layout, default) = (&assessment.layout, Queue::default());
+    let layout = &assessment.layout;
     let region = region
         .map_or("# region: eu-west-1   # default: AWS_REGION".into(), |region| format!("region: {}", scalar(region)));
-    let mut text = format!(
+    let head = format!(
         "# The virtual host {:?}. Every queue starts at rabbitmq, where nothing changes for it.\n\
          # Next: hopgate verify, then hopgate apply.\n\
          rabbitmq:\n  url: ${{RABBITMQ_URL}}   # its path must name that virtual host\n  \
@@ -63,33 +84,8 @@ pub fn mapping_text(assessment: &Assessment, region: Option<&str>) -> String {
         assessment.vhost,
         scalar(&layout.prefix),
     );
-    for (name, exchange) in &layout.exchanges {
-        let mut lines = vec![format!("type: {}", scalar(&exchange.kind.to_string()))];
-        lines.extend(exchange.name.iter().map(|name| format!("name: {}", scalar(name))));
-        lines.extend(exchange.alternate.iter().map(|name| format!("alternate: {}", scalar(name))));
-        match exchange.bindings.is_empty() {
-            true => _ = writeln!(text, "  {}: {{{}}}", scalar(name), lines.join(", ")),
-            false => entry(&mut text, name, [lines, bindings(&exchange.bindings)].concat()),
-        }
-    }
-    text += "\nqueues:\n";
-    for (assessed, queue) in
-        assessment.queues.iter().filter_map(|assessed| Some((assessed, layout.queues.get(&assessed.name)?)))
-    {
-        for reason in assessed.reasons.iter().filter(|reason| reason.verdict > Verdict::Moves) {
-            let lead = if reason.verdict == Verdict::Stays { "Stays" } else { "Changes" };
-            let _ = writeln!(text, "  # {lead}: {}.", crate::printable(&reason.reason));
-        }
-        let mut lines = vec![format!("stage: {}", queue.stage)];
-        lines.extend(queue.name.iter().map(|name| format!("name: {}   # its own would collide in AWS", scalar(name))));
-        lines.extend(queue.order_by.iter().map(|order| format!("order_by: {order}")));
-        lines.extend(
-            (queue.max_receives != default.max_receives).then(|| format!("max_receives: {}", queue.max_receives)),
-        );
-        lines.extend(
-            (queue.retention != default.retention).then(|| format!("retention: {}s", queue.retention.as_secs())),
-        );
-        entry(&mut text, &assessed.name, [lines, bindings(&queue.bindings)].concat());
-    }
-    text
+    let exchanges = layout.exchanges.iter().map(|(name, exchange)| exchange_entry(name, exchange));
+    let queues =
+        assessment.queues.iter().filter_map(|assessed| Some(queue_entry(assessed, layout.queues.get(&assessed.name)?)));
+    format!("{head}{}\nqueues:\n{}", indented(exchanges), indented(queues))
 }

@@ -10,4 +10,4 @@ mod send;
 mod urls;
 
 pub use client::Aws;
-pub use receive::{Depth, Received};
+pub use receive::Received;

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// `None` where AWS says that there is no such thing.
-fn existing<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
+pub(super) fn existing<T>(result: Result<T, Failure>) -> Result<Option<T>, Failure> {
     match result {
         Err(failure) if failure.is_not_found() => Ok(None),
         result => result.map(Some),
@@ -32,6 +32,10 @@ where
     Ok(found.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
 }
 
+pub(super) fn named(attributes: Option<HashMap<QueueAttributeName, String>>) -> Attributes {
+    attributes.into_iter().flatten().map(|(key, value)| (key.as_str().into(), value)).collect()
+}
+
 impl Aws {
     pub(super) async fn queue_attributes(&self, account: &Account, name: &str) -> Result<Option<Attributes>, Failure> {
         let Some(url) = existing(self.queue_url(account, name).await)? else {
@@ -39,9 +43,7 @@ impl Aws {
         };
         let call = || self.sqs.get_queue_attributes().queue_url(&url).attribute_names(QueueAttributeName::All).send();
         let reply = existing(retried("sqs:GetQueueAttributes", name, None, call).await)?;
-        Ok(reply.map(|reply| {
-            reply.attributes.into_iter().flatten().map(|(key, value)| (key.as_str().into(), value)).collect()
-        }))
+        Ok(reply.map(|reply| named(reply.attributes)))
     }
 
     /// The topic's attributes, and its subscriptions' ARNs by endpoint.

@@ -5,27 +5,27 @@ use std::time::Duration;
 use aws_config::timeout::TimeoutConfig;
 use aws_sdk_sqs::types::{
     ChangeMessageVisibilityBatchRequestEntry, DeleteMessageBatchRequestEntry, MessageAttributeValue,
+    MessageSystemAttributeName, QueueAttributeName,
 };
-use serde::Serialize;
 
-use super::client::{ATTEMPTS, Aws, retried};
+use super::{
+    client::{ATTEMPTS, Aws, retried},
+    provision::{existing, named},
+};
 use crate::{
+    consumer::Depth,
     envelope::{Data, Envelope},
     plan::Account,
     request::Failure,
 };
 
 pub struct Received {
+    pub id: String,
     pub receipt: String,
+    /// In milliseconds since 1970: when it was sent, or in a FIFO queue when it came there.
+    pub sent_at: u64,
+    pub group: Option<String>,
     pub envelope: Envelope,
-}
-
-/// SQS's approximate counts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Depth {
-    pub visible: u64,
-    /// Received by a consumer and not yet deleted, or delayed.
-    pub held: u64,
 }
 
 fn data(value: MessageAttributeValue) -> Data {
@@ -41,15 +41,18 @@ fn data(value: MessageAttributeValue) -> Data {
 impl Aws {
     /// `None` if there is no such queue.
     pub async fn depth(&self, account: &Account, queue: &str) -> Result<Option<Depth>, Failure> {
-        Ok(self.queue_attributes(account, queue).await?.map(|attributes| {
-            let count = |end: &str| {
-                attributes
-                    .get(&format!("ApproximateNumberOfMessages{end}"))
-                    .and_then(|count| count.parse().ok())
-                    .unwrap_or(0)
-            };
-            Depth { visible: count(""), held: count("NotVisible") + count("Delayed") }
-        }))
+        Ok(self.queue_attributes(account, queue).await?.as_ref().map(Depth::of))
+    }
+
+    /// The same, in one attempt.
+    pub async fn depth_once(&self, account: &Account, queue: &str) -> Result<Option<Depth>, Failure> {
+        let asked = async {
+            let request = self.sqs.get_queue_attributes().queue_url(self.queue_url_once(account, queue).await?);
+            let reply = request.attribute_names(QueueAttributeName::All).send().await;
+            let reply = reply.map_err(|error| Failure::of("sqs:GetQueueAttributes", queue, &error))?;
+            Ok(Depth::of(&named(reply.attributes)))
+        };
+        existing(asked.await)
     }
 
     /// Long-polls for up to ten messages, and hides them from other consumers for `hide`.
@@ -64,6 +67,7 @@ impl Aws {
             self.sqs.receive_message().queue_url(self.queue_url(account, queue).await?).max_number_of_messages(10);
         let request = request
             .message_attribute_names("All")
+            .message_system_attribute_names(MessageSystemAttributeName::All)
             .wait_time_seconds(wait.as_secs() as i32)
             .visibility_timeout(hide.as_secs() as i32);
         let timeouts = self.config.timeout_config().map_or_else(TimeoutConfig::builder, TimeoutConfig::to_builder);
@@ -73,17 +77,22 @@ impl Aws {
             request.clone().customize().config_override(patient.clone()).send()
         })
         .await?;
-        let received = reply.messages.into_iter().flatten().map(|message| Received {
-            receipt: message.receipt_handle.unwrap_or_default(),
-            envelope: Envelope {
-                body: message.body.unwrap_or_default().into(),
-                attributes: message
-                    .message_attributes
-                    .into_iter()
-                    .flatten()
-                    .map(|(name, value)| (name.into(), data(value)))
-                    .collect(),
-            },
+        let received = reply.messages.into_iter().flatten().map(|message| {
+            let mut system = message.attributes.unwrap_or_default();
+            let attributes = message.message_attributes.into_iter().flatten();
+            Received {
+                id: message.message_id.unwrap_or_default(),
+                receipt: message.receipt_handle.unwrap_or_default(),
+                sent_at: system
+                    .get(&MessageSystemAttributeName::SentTimestamp)
+                    .and_then(|at| at.parse().ok())
+                    .unwrap_or(0),
+                group: system.remove(&MessageSystemAttributeName::MessageGroupId),
+                envelope: Envelope {
+                    body: message.body.unwrap_or_default().into(),
+                    attributes: attributes.map(|(name, value)| (name.into(), data(value))).collect(),
+                },
+            }
         });
         Ok(received.collect())
     }

@@ -4,6 +4,7 @@
 use std::{
     convert::Infallible,
     future::pending,
+    pin::pin,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -11,7 +12,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use tokio::{
     sync::mpsc::{UnboundedReceiver, UnboundedSender},
-    time::{MissedTickBehavior, interval, sleep},
+    time::sleep,
 };
 
 use super::replica::Replica;
@@ -24,8 +25,7 @@ use crate::{
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// For a share's backlog, and for the proof that a tap still works.
-const BACKLOG_EVERY: Duration = Duration::from_millis(200);
+/// For the proof that a tap still works.
 const PROVE_EVERY: Duration = Duration::from_secs(5);
 
 /// The end of the orders is the order to close.
@@ -94,7 +94,8 @@ impl Channel {
         if !opening.after.is_empty() {
             sleep(aws.delays(&state.applied.account).delivery).await;
         }
-        if self.route.needs_lease() && broker.is_leased(queue).await? {
+        let was_leased = self.route.share().is_some() && self.replica.shares.was_leased(&broker.names, queue);
+        if was_leased || self.route.needs_lease() && broker.is_leased(queue).await? {
             return Ok(Err(Opened::NotNeeded));
         }
         let inlet = Inlet::open_into(consuming, inbox).await?;
@@ -153,8 +154,7 @@ impl Channel {
         has_consumed: &OnceLock<()>,
     ) -> anyhow::Result<()> {
         let (queue, is_share, mut consumer) = (&self.route.queue, self.route.share().is_some(), None::<Consumer>);
-        let mut ticks = interval(if is_share { BACKLOG_EVERY } else { LOOK_EVERY });
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut tick = pin!(sleep(Duration::ZERO));
         loop {
             tokio::select! {
                 biased;
@@ -162,11 +162,12 @@ impl Channel {
                     ended?;
                     bail!("RabbitMQ cancelled the consumer; the queue may have been deleted");
                 }
-                _ = ticks.tick() => {
+                () = &mut tick => {
                     ensure!(inlet.is_open(), "RabbitMQ closed the channel");
                     if is_share {
                         self.tell(Event::Backlog(inlet.counts(queue).await?.ready));
                     }
+                    tick.set(sleep(if is_share { self.replica.shares.backlog_every() } else { LOOK_EVERY }));
                 }
                 order = orders.recv() => match order {
                     None => return Ok(()),
@@ -196,7 +197,7 @@ impl Channel {
     }
 
     /// Fails if a tap dies or a dead one is replaced, which its consumer is not told. For a share, it
-    /// reads the broker's counters.
+    /// passes on the broker's counters.
     async fn watch_queue(&self, has_consumed: &OnceLock<()>) -> anyhow::Result<Infallible> {
         let (broker, queue) = (&self.replica.broker, &self.route.queue);
         while !self.route.is_take() {
@@ -210,18 +211,7 @@ impl Channel {
                 _ => self.prove().await.or_else(|error| if error.is::<Problem>() { Err(error) } else { Ok(()) })?,
             }
         }
-        // A share's lease has its consumer on this channel, which gives away the channel's name.
-        let (lease, mut name) = (broker.names.lease(queue).name, None);
-        while self.route.share().is_some() {
-            // A share whose counters are stale takes nothing, and the gateway's own reading logs the cause.
-            if name.is_none() {
-                name = broker.management.channel_of(&lease).await.unwrap_or_default();
-            }
-            if let Ok(Some(counts)) = broker.management.deliveries(queue, name.as_deref()).await {
-                self.tell(Event::Counters(counts));
-            }
-            sleep(LOOK_EVERY).await;
-        }
+        let _counters = self.route.share().map(|_| self.replica.shares.subscribe(queue, self.events.clone()));
         pending().await
     }
 }

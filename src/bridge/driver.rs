@@ -17,7 +17,8 @@ use tracing::Instrument;
 use super::{
     calls,
     channel::{Channel, Order},
-    replica::{Replica, Running, locked},
+    replica::{Replica, Running},
+    sync::locked,
 };
 use crate::route::{Action, Event, Machine};
 

@@ -13,16 +13,10 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::{
-    replica::{Replica, locked},
-    report,
-    supervisor::Supervisor,
-    survey::Survey,
-    upkeep,
-};
+use super::{poller, replica::Replica, reporter, supervisor::Supervisor, survey::Survey, sync::locked, upkeep};
 use crate::{
-    mapping::Stage,
-    plan::{self, Account, Snapshot, drift, harmful_policy},
+    mapping::{Side, Stage},
+    plan::{self, Account, Sightings, Snapshot, drift, harmful_policy},
     problem::{Problem, one_line},
     route::{Conditions, Route, routes},
     topology::Topology,
@@ -43,9 +37,14 @@ pub async fn run(replica: Arc<Replica>, stop: CancellationToken) -> anyhow::Resu
     let (own_account, mut follower) = (Mutex::new(None), Follower::new(&replica));
     let following = async {
         find_account(&replica, &own_account).await;
-        tokio::select! { failed = follower.follow(&own_account) => failed, never = watch_account(&replica, &own_account) => match never {} }
+        tokio::select! {
+            failed = follower.follow(&own_account) => failed,
+            never = watch_account(&replica, &own_account) => match never {},
+            never = replica.shares.run(&replica.broker) => match never {},
+            never = poller::run(&replica) => match never {},
+        }
     };
-    let mut reporting = std::pin::pin!(report::publish(&replica));
+    let mut reporting = std::pin::pin!(reporter::publish(&replica));
     let result = tokio::select! {
         result = stop.run_until_cancelled(following) => result,
         never = &mut reporting => match never {},
@@ -171,6 +170,7 @@ impl<'a> Follower<'a> {
             info!(revision = state.revision, "following the applied state");
         }
         self.routes = routes(names, applied, topology);
+        self.replica.shares.note_leases(topology);
         self.survey.record(
             &self.replica.metrics,
             names,
@@ -178,6 +178,11 @@ impl<'a> Follower<'a> {
             topology,
             self.routes.values().map(|(route, _)| route),
         );
+        let polls = plan::polls(applied, aws.delays(&applied.account), |queue| topology.old_consumer_count(queue) > 0);
+        let (heard, own) = (locked(&self.replica.hearing).polled.clone(), locked(&self.replica.sightings).clone());
+        let earlier = [&own, &heard.sightings, &applied.sightings];
+        *locked(&self.replica.sightings) = Sightings::new(&applied.layout, topology, &earlier, crate::unix_time());
+        *locked(&self.replica.polls) = polls.into();
         self.needs_upkeep = !plan::upkeep(names, applied, topology, &|_| true).is_empty();
         self.upkeep_failure.take_if(|_| !self.needs_upkeep);
 
@@ -209,9 +214,15 @@ impl<'a> Follower<'a> {
             Problem::new(cause, "give the gateway credentials for the applied account")
         });
         self.warnings.extend(mismatch.as_ref().map(|problem| one_line(problem)));
-        let adjust = |read: &Conditions| {
-            let mut conditions =
-                Conditions { obstacle: mismatch.clone().or(read.obstacle.clone()), has_alarm, ..read.clone() };
+        // A suspicion stands until there is newer evidence, however old it is.
+        let polled = locked(&self.replica.hearing).polled.clone();
+        let suspects =
+            polled.judged(&state.applied).filter(|(look, judgement)| judgement.is_suspect && look.side == Side::Live);
+        let suspects: BTreeSet<_> = suspects.map(|(look, _)| look.queue.as_str()).collect();
+        let adjust = |queue: &str, read: &Conditions| {
+            let (obstacle, has_suspect_consumer) =
+                (mismatch.clone().or(read.obstacle.clone()), suspects.contains(queue));
+            let mut conditions = Conditions { obstacle, has_alarm, has_suspect_consumer, ..read.clone() };
             if let Some((defect, why)) = conditions.defect.as_mut().zip(self.upkeep_failure.as_ref()) {
                 defect.remedy.clone_from(why);
             }

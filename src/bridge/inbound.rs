@@ -6,8 +6,9 @@ use futures_util::future::join_all;
 use tracing::warn;
 
 use super::{
-    pump::Pump,
-    replica::{Replica, Running, locked},
+    pump::{Destination, Pump},
+    replica::{Replica, Running},
+    sync::locked,
 };
 use crate::{
     contract::MAX_BATCH_ENTRIES,
@@ -26,15 +27,13 @@ pub async fn run(replica: &Replica, running: &Running, exchange: &str) {
     let publisher = Publisher::new(&replica.broker.connector, "inbound");
     let queue = running.route.target.name();
     // Not mandatory: what no binding matches is dropped, as it is for any producer.
-    let pump = Pump {
-        aws: &replica.aws,
-        account: &running.account,
+    let to = &Destination::Exchange {
         publisher: &publisher,
-        queue,
-        exchange,
+        name: exchange,
         prepare: returned::shelter_user_id,
         mandatory: false,
     };
+    let pump = Pump { aws: &replica.aws, account: &running.account, queue, to, sent_within: Pump::ANY_TIME };
     let report = |problem: Option<String>| {
         let activity = if problem.is_some() { Activity::Failing } else { Activity::Working };
         let said = std::mem::replace(&mut *locked(&running.health), Health::new(activity, problem.clone())).problem;
@@ -52,11 +51,10 @@ pub async fn run(replica: &Replica, running: &Running, exchange: &str) {
                 Ok(pumped) => {
                     (failures, count) = (0, pumped.received);
                     running.counters.forwarded.inc_by(pumped.moved as u64);
-                    running.counters.unsendable.inc_by(pumped.stuck.len() as u64);
-                    pumped
-                        .stuck
-                        .iter()
-                        .for_each(|why| warn!("a message is left for the dead-letter queue: {}", one_line(why)));
+                    for why in pumped.left.iter().filter_map(|left| left.why.as_ref()) {
+                        running.counters.unsendable.inc();
+                        warn!("a message is left for the dead-letter queue: {}", one_line(why));
+                    }
                     report(None);
                 }
                 Err(error) => {

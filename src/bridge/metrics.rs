@@ -9,7 +9,10 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
+use super::report::Polled;
 use crate::{
+    consumer::Verdict,
+    mapping::Side,
     request::FailureKind,
     route::{Counters, Health, Route},
 };
@@ -34,6 +37,27 @@ struct ErrorLabels {
     route: String,
     kind: &'static str,
 }
+
+/// Of an SQS queue.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct SqsLabels {
+    /// Its RabbitMQ name.
+    queue: String,
+    side: &'static str,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, EncodeLabelSet)]
+struct VerdictLabels {
+    verdict: &'static str,
+    #[prometheus(flatten)]
+    of: SqsLabels,
+}
+
+const SQS_COUNTS: [(&str, &str); 3] = [
+    ("sqs_waiting_messages", "Messages that wait in the SQS queue"),
+    ("sqs_in_flight_messages", "Messages that a consumer has received and not deleted"),
+    ("sqs_dead_letter_messages", "Messages in the queue's dead-letter queue"),
+];
 
 type CounterFamily = Family<Labels, Counter>;
 type GaugeFamily = Family<Labels, Gauge<f64, AtomicU64>>;
@@ -60,6 +84,9 @@ pub struct Metrics {
     batch_fill: HistogramFamily,
     breaker: GaugeFamily,
     healthy: GaugeFamily,
+    stepped_back: GaugeFamily,
+    sqs_counts: [Family<SqsLabels, Gauge>; SQS_COUNTS.len()],
+    verdicts: Family<VerdictLabels, Gauge>,
     pub shed: CounterFamily,
     pub ready: GaugeFamily,
     pub unacked: GaugeFamily,
@@ -98,6 +125,14 @@ impl Default for Metrics {
             batch_fill: add(all, "batch_entries", "Entries in a request", entries),
             breaker: add(all, "breaker_state", "0 closed, 1 half-open, 2 open", Family::default()),
             healthy: add(all, "route_healthy", "1 while the route works or stands by", Family::default()),
+            stepped_back: add(
+                all,
+                "stepped_back",
+                "1 while a take leaves its messages to the old consumers",
+                Family::default(),
+            ),
+            sqs_counts: SQS_COUNTS.map(|(name, help)| add(all, name, help, Family::default())),
+            verdicts: add(all, "consumer_verdict", "1 for the verdict on the queue's SQS consumer", Family::default()),
             ready: add(all, "broker_ready_messages", "Messages that wait in RabbitMQ", Family::default()),
             unacked: add(
                 all,
@@ -150,14 +185,44 @@ impl Metrics {
         )
     }
 
+    fn show(&self, polled: &Polled) {
+        self.sqs_counts.iter().for_each(Family::clear);
+        self.verdicts.clear();
+        for look in polled.looks.values().filter(|look| look.is_fresh) {
+            let of =
+                SqsLabels { queue: look.queue.clone(), side: if look.side == Side::Live { "live" } else { "mirror" } };
+            let counts = [look.counts.depth.visible, look.counts.depth.in_flight(), look.counts.dead_letters];
+            self.sqs_counts
+                .iter()
+                .zip(counts)
+                .for_each(|(family, count)| _ = family.get_or_create(&of).set(count as i64));
+            for (judgement, verdict) in
+                look.judgement.iter().flat_map(|judgement| Verdict::ALL.map(|verdict| (judgement, verdict)))
+            {
+                let labels = VerdictLabels { verdict: verdict.name(), of: of.clone() };
+                self.verdicts.get_or_create(&labels).set((judgement.verdict == verdict).into());
+            }
+        }
+    }
+
     /// The routes come oldest first, so that a tap speaks for its exchange and not one that it replaced.
-    pub fn text<'a>(&self, routes: impl Iterator<Item = (&'a Route, Health)>, is_gateway_healthy: bool) -> String {
+    pub fn text<'a>(
+        &self,
+        routes: impl Iterator<Item = (&'a Route, Health)>,
+        is_gateway_healthy: bool,
+        polled: &Polled,
+    ) -> String {
+        self.show(polled);
+        self.stepped_back.clear();
         self.breaker.clear();
         self.healthy.clear();
         self.healthy.get_or_create(&("gateway", "").into()).set(u8::from(is_gateway_healthy).into());
         for (route, health) in routes {
             self.breaker.get_or_create(&route.labels().into()).set((health.breaker as u8).into());
             self.healthy.get_or_create(&route.labels().into()).set(u8::from(health.is_good()).into());
+            if route.is_take() {
+                self.stepped_back.get_or_create(&route.labels().into()).set(u8::from(health.has_stepped_back).into());
+            }
         }
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("writing to a string");

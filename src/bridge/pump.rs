@@ -1,40 +1,69 @@
-//! From SQS into RabbitMQ, for early producers and for a rollback.
+//! Moves messages out of an SQS queue: for early producers, a rollback, and a replay of dead letters.
 
 use std::time::Duration;
 
+use anyhow::anyhow;
+use futures_util::future::join_all;
+
 use crate::{
     aws::{Aws, Received},
+    contract::SQS_MAX_BYTES,
     message::Message,
     plan::Account,
     rabbitmq::{PublishError, Publisher},
+    request::{Entry, FailureKind, Target},
 };
 
-/// How long a received message stays hidden. It is renewed for as long as the broker takes.
+/// How long a received message stays hidden. It is renewed for as long as the destination takes.
 const HIDE: Duration = Duration::from_secs(30);
+
+pub enum Destination<'a> {
+    Exchange {
+        publisher: &'a Publisher,
+        name: &'a str,
+        prepare: fn(Message) -> Message,
+        /// Whether a message that reaches no queue is a failure.
+        mandatory: bool,
+    },
+    /// Another SQS queue, which gets each message as it is.
+    Queue(&'a str),
+}
 
 pub struct Pump<'a> {
     pub aws: &'a Aws,
     pub account: &'a Account,
-    pub publisher: &'a Publisher,
     pub queue: &'a str,
-    pub exchange: &'a str,
-    pub prepare: fn(Message) -> Message,
-    /// Whether a message that reaches no queue is a failure.
-    pub mandatory: bool,
+    pub to: &'a Destination<'a>,
+    /// Only the messages that were sent within this time are moved, in milliseconds since 1970.
+    pub sent_within: std::ops::Range<u64>,
 }
 
 #[derive(Default)]
 pub struct Pumped {
     pub received: usize,
     pub moved: usize,
-    /// Why each of the messages that RabbitMQ can never take stays in SQS.
-    pub stuck: Vec<anyhow::Error>,
+    /// The messages that stay in SQS, and are hidden for now.
+    pub left: Vec<Left>,
 }
 
+pub struct Left {
+    pub id: String,
+    pub receipt: String,
+    /// Why the destination can never take it. `None` if it was not meant to move.
+    pub why: Option<anyhow::Error>,
+}
+
+/// `Unsendable` if the destination can never take the message.
+type Passed = Result<(), PublishError>;
+
 impl Pump<'_> {
-    /// Moves one batch. A message is deleted only after its publisher confirm.
+    pub const ANY_TIME: std::ops::Range<u64> = 0..u64::MAX;
+
+    /// Moves one batch. A message is deleted only after its destination has confirmed it.
     pub async fn once(&self, poll: Duration) -> anyhow::Result<Pumped> {
-        self.publisher.ready().await?;
+        if let Destination::Exchange { publisher, .. } = self.to {
+            publisher.ready().await?;
+        }
         let received = self.aws.receive(self.account, self.queue, poll, HIDE).await?;
         let keep_hidden = async {
             let receipts: Vec<_> = received.iter().map(|one| one.receipt.as_str()).collect();
@@ -48,25 +77,33 @@ impl Pump<'_> {
     }
 
     async fn transfer(&self, received: &[Received]) -> anyhow::Result<Pumped> {
-        let mut pumped = Pumped { received: received.len(), ..Pumped::default() };
-        let (mut receipts, mut messages) = (Vec::new(), Vec::new());
-        for one in received {
-            match self.rebuild(one).await {
-                Ok(message) => {
-                    receipts.push(one.receipt.as_str());
-                    messages.push((self.prepare)(message));
+        let (meant, others): (Vec<_>, Vec<_>) =
+            received.iter().partition(|one| self.sent_within.contains(&one.sent_at));
+        let leave = |one: &Received, why| Left { id: one.id.clone(), receipt: one.receipt.clone(), why };
+        let mut left = Vec::from_iter(others.into_iter().map(|one| leave(one, None)));
+        let results = match *self.to {
+            Destination::Exchange { publisher, name, prepare, mandatory } => {
+                let (mut rebuilt, mut messages) = (Vec::new(), Vec::new());
+                for (one, message) in meant.iter().zip(join_all(meant.iter().map(|one| self.rebuild(one))).await) {
+                    match message {
+                        Ok(message) => {
+                            rebuilt.push(*one);
+                            messages.push(prepare(message));
+                        }
+                        Err(error) => left.push(leave(one, Some(error))),
+                    }
                 }
-                Err(error) => pumped.stuck.push(error),
+                Vec::from_iter(rebuilt.into_iter().zip(publisher.publish_all(name, &messages, mandatory).await))
             }
-        }
-        let results = self.publisher.publish_all(self.exchange, &messages, self.mandatory).await;
+            Destination::Queue(name) => Vec::from_iter(meant.iter().copied().zip(self.send(name, &meant).await)),
+        };
         let (mut confirmed, mut again, mut failure) = (Vec::new(), Vec::new(), None);
-        for (receipt, result) in receipts.into_iter().zip(results) {
+        for (one, result) in results {
             match result {
-                Ok(()) => confirmed.push(receipt),
-                Err(PublishError::Unsendable(error)) => pumped.stuck.push(error),
+                Ok(()) => confirmed.push(one.receipt.as_str()),
+                Err(PublishError::Unsendable(error)) => left.push(leave(one, Some(error))),
                 Err(error) => {
-                    again.push(receipt);
+                    again.push(one.receipt.as_str());
                     failure = Some(error);
                 }
             }
@@ -76,7 +113,7 @@ impl Pump<'_> {
             self.aws.hide(self.account, self.queue, &again, HIDE / 3).await?;
             return Err(error.into());
         }
-        Ok(Pumped { moved: confirmed.len(), ..pumped })
+        Ok(Pumped { received: received.len(), moved: confirmed.len(), left })
     }
 
     async fn rebuild(&self, received: &Received) -> anyhow::Result<Message> {
@@ -85,5 +122,27 @@ impl Pump<'_> {
             envelope.body = self.aws.get(&claim).await?;
         }
         envelope.decode()
+    }
+
+    async fn send(&self, queue: &str, received: &[&Received]) -> Vec<Passed> {
+        // The message's own id makes SQS merge what an interrupted transfer sends again.
+        let entry = |one: &&Received| {
+            let group = one.group.clone().filter(|_| queue.ends_with(".fifo"));
+            Entry { envelope: one.envelope.clone(), fifo: group.map(|group| (group, one.id.clone())) }
+        };
+        let (entries, target, mut results) =
+            (Vec::from_iter(received.iter().map(entry)), Target::Queue(queue.into()), Vec::new());
+        let fits = entries.iter().map(|entry| entry.envelope.size()).sum::<usize>() <= SQS_MAX_BYTES;
+        for batch in entries.chunks(if fits { entries.len().max(1) } else { 1 }) {
+            let sent = self.aws.send(self.account, &target, &Vec::from_iter(batch)).await;
+            let each = sent.unwrap_or_else(|failure| vec![Err(failure); batch.len()]);
+            results.extend(each.into_iter().map(|result| {
+                result.map_err(|failure| match failure.kind {
+                    FailureKind::BadMessage => PublishError::Unsendable(failure.into()),
+                    _ => anyhow!(failure).into(),
+                })
+            }));
+        }
+        results
     }
 }

@@ -1,8 +1,9 @@
 //! What one running gateway has, and what it knows just now.
 
 use std::{
+    collections::BTreeMap,
     sync::{
-        Arc, Mutex, MutexGuard,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
@@ -12,24 +13,23 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    hearing::Hearing,
     metrics::{Histograms, Metrics},
+    report::Polled,
     shared_cache::SharedCache,
+    shares::Shares,
+    sync::locked,
 };
 use crate::{
     aws::Aws,
     mapping::Mapping,
-    plan::{Account, Snapshot},
+    plan::{Account, Poll, Sightings, Snapshot},
     rabbitmq::{Broker, Link, Publisher},
     route::{Conditions, Counters, Health, Route, Shared},
 };
 
 /// How long the broker may go unread before the replica is not ready. Its routes go on.
 const STALE: Duration = Duration::from_secs(30);
-
-/// A route that panics is started again, so a poisoned lock is no reason to stop.
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// A route that is running or draining.
 pub struct Running {
@@ -40,6 +40,14 @@ pub struct Running {
     pub counters: Arc<Counters>,
     pub histograms: Histograms,
     pub health: Mutex<Health>,
+}
+
+impl Running {
+    fn add_sent_to(&self, totals: &mut BTreeMap<String, u64>) {
+        for (member, sent) in self.route.members().iter().zip(&self.counters.by_member) {
+            *totals.entry(member.sqs_name.clone()).or_default() += sent.get();
+        }
+    }
 }
 
 pub struct Replica {
@@ -53,6 +61,15 @@ pub struct Replica {
     pub(super) metrics: Metrics,
     pub(super) state: Mutex<Arc<Snapshot>>,
     pub(super) routes: Mutex<Vec<Arc<Running>>>,
+    /// By SQS queue, what the routes that have ended sent. It is locked before `routes`.
+    sent_by_ended: Mutex<BTreeMap<String, u64>>,
+    pub(super) shares: Shares,
+    pub(super) hearing: Mutex<Hearing>,
+    /// What the last reading of the broker says to poll, and says of the producers.
+    pub(super) polls: Mutex<Arc<BTreeMap<String, Poll>>>,
+    pub(super) sightings: Mutex<Sightings>,
+    /// What it has found, while it is the poller.
+    pub(super) own_polls: Mutex<Option<Polled>>,
     /// When the broker was last read, and why it was not since.
     pub(super) reading: Mutex<(Instant, Option<String>)>,
     /// What is wrong with the broker that belongs to no one route.
@@ -72,6 +89,12 @@ impl Replica {
             metrics: Metrics::default(),
             state: Mutex::default(),
             routes: Mutex::default(),
+            sent_by_ended: Mutex::default(),
+            shares: Shares::default(),
+            hearing: Mutex::default(),
+            polls: Mutex::default(),
+            sightings: Mutex::default(),
+            own_polls: Mutex::default(),
             reading: Mutex::new((Instant::now(), None)),
             defects: Mutex::default(),
             awaited: AtomicU64::new(1),
@@ -83,6 +106,20 @@ impl Replica {
 
     pub fn state(&self) -> Arc<Snapshot> {
         locked(&self.state).clone()
+    }
+
+    pub(super) fn forget(&self, ended: &Arc<Running>) {
+        let mut totals = locked(&self.sent_by_ended);
+        ended.add_sent_to(&mut totals);
+        locked(&self.routes).retain(|other| !Arc::ptr_eq(other, ended));
+    }
+
+    /// By SQS queue, all that it has sent.
+    pub(super) fn sent(&self) -> BTreeMap<String, u64> {
+        let ended = locked(&self.sent_by_ended);
+        let mut totals = ended.clone();
+        locked(&self.routes).iter().for_each(|running| running.add_sent_to(&mut totals));
+        totals
     }
 
     /// Keeps the replica from being ready before it follows this revision.
@@ -119,9 +156,12 @@ impl Replica {
     /// Everything, in the OpenMetrics text format.
     pub fn metrics_text(&self) -> String {
         let routes = locked(&self.routes).clone();
+        let hearing = Some(locked(&self.hearing)).filter(|hearing| hearing.has_poller(Instant::now()));
+        let polled = hearing.map(|hearing| hearing.polled.clone()).unwrap_or_default();
         self.metrics.text(
             routes.iter().map(|running| (&*running.route, locked(&running.health).clone())),
             self.own_problems().is_empty(),
+            &polled,
         )
     }
 }

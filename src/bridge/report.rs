@@ -1,38 +1,35 @@
-//! How replicas tell the commands that they exist and how they are doing, so that the commands need
-//! no address but the broker's. Each holds an exclusive queue, and publishes a report every second.
+//! How replicas tell the commands and each other that they exist and how they are doing, so that
+//! nobody needs an address but the broker's. Each holds an exclusive queue, and publishes a report every second.
 
-use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
-    convert::Infallible,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout, timeout_at};
-use tracing::warn;
+use tokio::time::timeout_at;
 
-use super::replica::{Replica, Running, locked};
 use crate::{
-    message::Message,
-    plan::{Mark, Traffic},
-    problem::one_line,
+    consumer::{Counts, Judgement},
+    flow::Ack,
+    mapping::Side,
+    plan::{Applied, Sightings},
     rabbitmq::{Broker, Inlet, is_missing},
     route::Health,
 };
 
-const EVERY: Duration = Duration::from_secs(1);
-/// A rate is an average over this many reports.
-const RATE_REPORTS: usize = 10;
+pub(super) const EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Report {
     pub replica: String,
     /// The applied state that it follows, or zero if it did not report. A route from an earlier state
     /// is listed until it has drained.
     pub revision: u64,
-    #[serde(default)]
     pub problems: Vec<String>,
     pub routes: Vec<RouteReport>,
+    /// By SQS queue, all that it has sent since it started.
+    pub sent: BTreeMap<String, u64>,
+    /// From the one replica that polls SQS.
+    pub polled: Option<Polled>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,106 +52,98 @@ pub struct MemberReport {
     pub rate: f64,
 }
 
-/// By route and member, the latest counts of what was sent.
-type History = HashMap<(String, String), VecDeque<(Instant, u64)>>;
+/// What one replica finds out for all.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Polled {
+    /// By SQS queue.
+    pub looks: BTreeMap<String, Look>,
+    pub sightings: Sightings,
+    /// Why SQS cannot be polled.
+    pub failure: Option<String>,
+}
 
-fn route_report(running: &Running, earlier: &mut History, history: &mut History) -> RouteReport {
-    let (Running { route, counters, .. }, now) = (running, Instant::now());
-    let members = route.members().iter().zip(&counters.by_member).map(|(member, sent)| {
-        let (key, sent) = ((route.queue.clone(), member.queue.clone()), sent.get());
-        let mut samples = earlier.remove(&key).unwrap_or_default();
-        // The count starts again when the route does.
-        samples.retain(|(_, before)| *before <= sent);
-        let rate = samples.front().map_or(0.0, |(at, before)| (sent - before) as f64 / (now - *at).as_secs_f64());
-        samples.push_back((now, sent));
-        samples.drain(..samples.len().saturating_sub(RATE_REPORTS));
-        history.insert(key, samples);
-        MemberReport { queue: member.queue.clone(), sent, rate }
-    });
-    let (members, health) = (members.collect(), locked(&running.health).clone());
-    RouteReport {
-        queue: route.queue.clone(),
-        health,
-        rebound: counters.rebound.get(),
-        reply_to: counters.reply_to.get(),
-        members,
+/// The latest look at one SQS queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Look {
+    pub queue: String,
+    pub side: Side,
+    /// The queue's count of rollbacks then. After another, the judgement no longer applies.
+    pub rollbacks: u32,
+    pub counts: Counts,
+    pub judgement: Option<Judgement>,
+    /// False once several looks are overdue.
+    pub is_fresh: bool,
+}
+
+impl Polled {
+    pub fn among(reports: &[Report]) -> Self {
+        reports.iter().find_map(|report| report.polled.clone()).unwrap_or_default()
+    }
+
+    /// The looks at the SQS queues that get traffic now, each with its judgement.
+    pub fn judged<'a>(&'a self, applied: &'a Applied) -> impl Iterator<Item = (&'a Look, &'a Judgement)> {
+        let applies = |look: &&Look| {
+            applied.sides_in_use(&look.queue).first() == Some(&look.side)
+                && applied.queues.get(&look.queue).is_some_and(|record| record.rollbacks == look.rollbacks)
+        };
+        self.looks.values().filter(applies).filter_map(|look| Some((look, look.judgement.as_ref()?)))
+    }
+
+    /// By queue, those that are fresh.
+    pub fn judgements(&self, applied: &Applied) -> BTreeMap<String, Judgement> {
+        let fresh = self.judged(applied).filter(|(look, _)| look.is_fresh);
+        fresh.map(|(look, judgement)| (look.queue.clone(), judgement.clone())).collect()
     }
 }
 
-/// By route, member and kind, the count of messages when the member was last marked.
-type Marked = HashMap<(String, String, Traffic), u64>;
+/// Gets every report from the moment it is opened.
+pub(super) struct Listener(Inlet);
 
-/// Stores which queues got traffic that a tap cannot serve.
-async fn mark_traffic(replica: &Replica, running: &Running, marked: &mut Marked) {
-    let (state, counts) = (replica.state(), [&running.counters.unexplained, &running.counters.prioritised]);
-    for (traffic, count) in
-        Traffic::ALL.into_iter().zip(counts.map(|count| count.get())).filter(|(_, count)| *count > 0)
-    {
-        let is_affected = |queue: &&String| traffic == Traffic::Unexplained || state.applied.is_ordered(queue);
-        for queue in running.route.members().iter().map(|member| &member.queue).filter(is_affected) {
-            let key = (running.route.queue.clone(), queue.clone(), traffic);
-            if marked.get(&key) == Some(&count) {
-                continue;
-            }
-            match replica.broker.store().mark(&Mark::traffic(traffic, &state.applied, queue)).await {
-                Ok(()) if marked.insert(key, count).is_none() => {
-                    warn!(queue, "{}; they were forwarded, and such traffic blocks the handover", traffic.description())
-                }
-                Ok(()) => {}
-                Err(error) => warn!(queue, "{}", one_line(&error)),
+impl Listener {
+    /// `None` if nothing has been applied.
+    pub async fn open(broker: &Broker) -> anyhow::Result<Option<Self>> {
+        let (queue, inlet) = (broker.names.listener(fastrand::u64(..)), broker.admin.inlet().await?);
+        inlet.declare_exclusive(&queue).await?;
+        inlet.consume(&queue.name, 1000, false).await?;
+        match inlet.bind(&queue.name, &broker.names.reports()).await {
+            Err(error) if is_missing(&error) => Ok(None),
+            bound => bound.map(|()| Some(Self(inlet))),
+        }
+    }
+
+    /// `None` if none comes in time, or the channel is lost.
+    pub async fn next(&self, deadline: tokio::time::Instant) -> Option<Report> {
+        loop {
+            let delivery = timeout_at(deadline, self.0.next()).await.ok()??;
+            self.0.ack(Ack { tag: delivery.tag, multiple: false }).await.ok()?;
+            if let Ok(report) = serde_json::from_slice(&delivery.raw.body) {
+                return Some(report);
             }
         }
     }
-}
 
-pub async fn publish(replica: &Replica) -> Infallible {
-    let (Replica { broker, name, .. }, mut history, mut marked) = (replica, History::new(), HashMap::new());
-    let (own_queue, mut presence) = (broker.names.plain_queue(broker.names.presence_prefix() + name), None);
-    loop {
-        let (next, revision) = (sleep(EVERY), replica.state().revision);
-        let (running, mut earlier) = (locked(&replica.routes).clone(), std::mem::take(&mut history));
-        let routes = running.iter().map(|running| route_report(running, &mut earlier, &mut history)).collect();
-        let report = Report { replica: name.clone(), revision, problems: replica.own_problems(), routes };
-        // The routes say so if the broker is unreachable.
-        if revision > 0 {
-            let body = serde_json::to_vec(&report).expect("a report is plain data").into();
-            let _ = timeout(
-                EVERY,
-                replica.publisher.publish(&broker.names.reports(), Message { body, ..Message::default() }, false),
-            )
-            .await;
-            if !presence.as_ref().is_some_and(Inlet::is_open) {
-                presence = broker.admin.inlet().await.ok();
-                if let Some(inlet) = &presence {
-                    let _ = inlet.lock(&own_queue).await;
-                }
-            }
-            for running in &running {
-                mark_traffic(replica, running, &mut marked).await;
-            }
-        }
-        next.await;
+    pub async fn close(self) {
+        self.0.close().await;
     }
 }
 
 /// The latest report of each replica that is running. One that sent none, as during an alarm, has an empty one.
 pub async fn listen(broker: &Broker) -> anyhow::Result<Vec<Report>> {
-    let queue = broker.names.plain_queue(broker.names.of(&format!("listener.{:016x}", fastrand::u64(..))));
-    let inlet = broker.admin.inlet().await?;
-    inlet.declare_exclusive(&queue).await?;
-    inlet.consume(&queue.name, 1000, false).await?;
-    match inlet.bind(&queue.name, &broker.names.reports()).await {
-        Err(error) if is_missing(&error) => return Ok(Vec::new()),
-        bound => bound?,
+    let Some(listener) = Listener::open(broker).await? else { return Ok(Vec::new()) };
+    let (mut reports, start) = (BTreeMap::new(), tokio::time::Instant::now());
+    while let Some(report) = listener.next(start + EVERY.mul_f64(1.4)).await {
+        reports.insert(report.replica.clone(), report);
     }
-    let (mut reports, deadline) = (BTreeMap::new(), tokio::time::Instant::now() + EVERY.mul_f64(1.4));
-    while let Ok(Some(delivery)) = timeout_at(deadline, inlet.next()).await {
-        reports
-            .extend(serde_json::from_slice(&delivery.raw.body).map(|report: Report| (report.replica.clone(), report)));
-    }
-    inlet.close().await;
     let (queues, prefix) = (broker.management.queue_names().await?, broker.names.presence_prefix());
-    for name in queues.iter().filter_map(|queue| queue.strip_prefix(&prefix)) {
+    let running = Vec::from_iter(queues.iter().filter_map(|queue| queue.strip_prefix(&prefix)));
+    // A busy replica may be late.
+    while !running.iter().all(|name| reports.contains_key(*name))
+        && let Some(report) = listener.next(start + EVERY * 4).await
+    {
+        reports.insert(report.replica.clone(), report);
+    }
+    listener.close().await;
+    for name in running {
         let problems = vec!["it runs, but its report did not arrive; a memory or disk alarm stops reports".into()];
         reports.entry(name.into()).or_insert(Report { replica: name.into(), problems, ..Report::default() });
     }

@@ -14,7 +14,8 @@ use tracing::{Instrument, error, info_span};
 
 use super::{
     driver, inbound,
-    replica::{Replica, Running, locked},
+    replica::{Replica, Running},
+    sync::locked,
 };
 use crate::{
     plan::Account,
@@ -34,7 +35,7 @@ impl Supervisor {
         replica: &Arc<Replica>,
         account: &Account,
         wanted: &BTreeMap<String, (Route, Conditions)>,
-        adjust: impl Fn(&Conditions) -> Conditions,
+        adjust: impl Fn(&str, &Conditions) -> Conditions,
     ) {
         self.0.retain(|_, (_, task)| !task.is_finished());
         for (queue, (running, _)) in &self.0 {
@@ -43,7 +44,7 @@ impl Supervisor {
             }
         }
         for (queue, (route, conditions)) in wanted {
-            let conditions = &adjust(conditions);
+            let conditions = &adjust(queue, conditions);
             match self.0.get(queue).filter(|(running, _)| !running.stop.is_cancelled()) {
                 Some((running, _)) => {
                     _ = running
@@ -79,7 +80,7 @@ impl Supervisor {
                 }
             };
             outlive_panics(run, &started.health, &started.stop, AFTER_PANIC).await;
-            locked(&replica.routes).retain(|other| !Arc::ptr_eq(other, &started));
+            replica.forget(&started);
         };
         self.0.insert(
             route.queue.clone(),

@@ -69,7 +69,9 @@ impl<S: Systems> Execution<'_, S> {
         if !left.is_empty() {
             let text = "it still holds ordered messages from the last move, which another would overtake";
             bail!(Refused(
-                left.into_iter().map(|name| Finding::new(name, text, "let a gateway drain it first")).collect()
+                left.into_iter()
+                    .map(|name| Finding::new(name, text, "let a gateway drain it first").passing())
+                    .collect()
             ));
         }
         self.systems.sleep(self.systems.delays().delivery).await;

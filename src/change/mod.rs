@@ -7,4 +7,4 @@ mod systems;
 
 pub use execute::execute;
 pub use switch::PAUSE;
-pub use systems::{Progress, Systems, for_each};
+pub use systems::{Progress, Silent, Systems, for_each};

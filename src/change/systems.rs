@@ -17,6 +17,14 @@ pub trait Progress: Send + Sync {
     fn step(&self);
 }
 
+pub struct Silent;
+
+impl Progress for Silent {
+    fn begin(&self, _: &str, _: usize) {}
+
+    fn step(&self) {}
+}
+
 /// The broker and AWS, as seen by whoever holds the lock. Changes fail once the lock is lost.
 #[allow(async_fn_in_trait, reason = "no change is executed on another thread")]
 pub trait Systems {

@@ -15,7 +15,7 @@ use crate::mapping::Stage;
   hopgate import definitions.json > hopgate.yaml
   hopgate verify
   hopgate run --apply
-  hopgate cutover billing 25%
+  hopgate promote billing
 
 Exit codes: 0 done, 1 failed, 2 bad usage or mapping, 3 a check said no"
 )]
@@ -32,6 +32,12 @@ pub struct Cli {
     /// How long to wait while another command is changing the virtual host
     #[arg(long, global = true, value_name = "TIME", default_value = "20m", value_parser = duration)]
     pub lock_timeout: Duration,
+    /// Who is recorded in the history and in holds [default: USER@HOST]
+    #[arg(long, global = true, value_name = "NAME", env = "HOPGATE_ACTOR")]
+    pub actor: Option<String>,
+    /// Why, for the history and for holds
+    #[arg(long, global = true, value_name = "TEXT")]
+    pub reason: Option<String>,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -42,7 +48,8 @@ pub enum Command {
     #[command(after_help = "Examples:
   hopgate import definitions.json --vhost shop > hopgate.yaml
   hopgate import --queues '^billing' --format markdown > hopgate.yaml 2> assessment.md
-  hopgate import definitions.json --rate 20 --rate orders=400 --region eu-west-2")]
+  hopgate import definitions.json --rate 20 --rate orders=400 --region eu-west-2
+  hopgate import --update")]
     Import(Import),
     /// Validate the mapping, offline
     #[command(after_help = "Example:\n  hopgate check -c mappings/shop.yaml")]
@@ -64,11 +71,21 @@ pub enum Command {
         headers: Vec<String>,
     },
     /// Show how RabbitMQ and AWS differ from the mapping; exit 3 if they do
-    #[command(after_help = "Example:\n  hopgate plan --json")]
-    Plan,
+    #[command(after_help = "Examples:\n  hopgate plan --json\n  hopgate plan --check --format markdown > plan.md")]
+    Plan {
+        #[arg(long, value_enum, default_value_t = Format::Table)]
+        format: Format,
+        /// Exit 3 only if `apply` would be refused
+        #[arg(long)]
+        check: bool,
+    },
     /// Make RabbitMQ and AWS match the mapping
     #[command(after_help = "Example:\n  hopgate apply --yes")]
-    Apply,
+    Apply {
+        /// Advance a queue although its SQS consumer is failing or absent
+        #[arg(long)]
+        force: bool,
+    },
     /// Write the AWS side as code
     #[command(subcommand, after_help = "Example:\n  hopgate export terraform --stage mirror --stage sqs > hopgate.tf")]
     Export(Export),
@@ -82,34 +99,78 @@ pub enum Command {
     /// Run the gateway, and serve /healthz, /readyz, /metrics and the board
     #[command(after_help = "Example:\n  hopgate run --apply --listen 0.0.0.0:9670 --json")]
     Run(Run),
-    /// Show each queue's stage, depths, rates and next step
-    #[command(after_help = "Example:\n  hopgate status --watch")]
+    /// Show each queue's stage, depths, rates, the verdict on its SQS consumer, and its next step
+    #[command(after_help = "Examples:\n  hopgate status --watch\n  hopgate status --team payments --check")]
     Status {
+        #[command(flatten)]
+        selection: Selection,
         /// Refresh until interrupted
         #[arg(short, long)]
         watch: bool,
+        /// Exit 3 if anything needs attention
+        #[arg(long, conflicts_with = "watch")]
+        check: bool,
     },
+    /// Advance queues step by step while their SQS consumers prove healthy, and roll back the others
+    #[command(after_help = "Examples:
+  hopgate promote 'billing.*' --to 100% --steps 5,25,50 --soak 10m
+  hopgate promote --team payments --to sqs --yes")]
+    Promote(Promote),
     /// Check the gates, change the stage of queues, and write it to the mapping
-    #[command(after_help = "Examples:\n  hopgate cutover billing 25%\n  hopgate cutover billing shipping sqs")]
+    #[command(
+        override_usage = "hopgate cutover [OPTIONS] [QUEUE]... <STAGE>",
+        after_help = "Examples:
+  hopgate cutover billing 25%
+  hopgate cutover billing 'shipping.*' sqs
+  hopgate cutover --team payments mirror"
+    )]
     Cutover {
-        #[arg(required = true, value_name = "QUEUE")]
-        queues: Vec<String>,
-        /// rabbitmq, mirror, 1% to 100%, or sqs
-        #[arg(value_parser = stage)]
-        stage: Stage,
+        /// Names or globs, and then the stage: rabbitmq, mirror, 1% to 100%, or sqs
+        #[arg(required = true, value_name = "QUEUE|STAGE")]
+        words: Vec<String>,
+        /// Only the queues whose team: is this
+        #[arg(long)]
+        team: Option<String>,
+        /// Advance a queue although its SQS consumer is failing or absent
+        #[arg(long)]
+        force: bool,
         /// Go on although the queue once got messages that a tap cannot serve, such as by BCC
         #[arg(long)]
         forget_unexplained: bool,
     },
-    /// Move a queue back to RabbitMQ, with its unconsumed SQS messages
-    #[command(after_help = "Example:\n  hopgate rollback billing")]
-    Rollback { queue: String },
+    /// Move queues back to RabbitMQ, with their unconsumed SQS messages, and hold them there
+    #[command(
+        after_help = "Examples:\n  hopgate rollback billing\n  hopgate rollback 'billing.*' --include-dlq --reason 'wrong totals'"
+    )]
+    Rollback {
+        #[command(flatten)]
+        selection: Selection,
+        /// Return the dead letters too
+        #[arg(long)]
+        include_dlq: bool,
+    },
+    /// List or replay the messages that SQS consumers gave up on
+    #[command(subcommand, after_help = "Examples:\n  hopgate dlq list\n  hopgate dlq replay billing")]
+    Dlq(Dlq),
+    /// Show who moved which queue, when and why
+    #[command(after_help = "Example:\n  hopgate history 'billing.*'")]
+    History {
+        #[command(flatten)]
+        selection: Selection,
+    },
     /// List or replay the messages that could not be sent
     #[command(subcommand, after_help = "Examples:\n  hopgate parked list\n  hopgate parked replay --to billing")]
     Parked(Parked),
     /// Remove what hopgate added to the broker, once nothing needs it
-    #[command(after_help = "Example:\n  hopgate finish")]
-    Finish,
+    #[command(after_help = "Example:\n  hopgate finish --quiet-period 25h --purge-mirrors")]
+    Finish {
+        /// How long nothing must have been published over AMQP for the queues that have moved
+        #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
+        quiet_period: Duration,
+        /// Delete mirror queues even if they still hold copies
+        #[arg(long)]
+        purge_mirrors: bool,
+    },
     /// Write the mapping's JSON Schema, for editors
     #[command(after_help = "Example:\n  hopgate schema > hopgate.schema.json")]
     Schema,
@@ -119,7 +180,55 @@ pub enum Command {
 }
 
 #[derive(Args)]
+pub struct Selection {
+    /// Names, or globs such as 'billing.*'
+    #[arg(value_name = "QUEUE")]
+    pub queues: Vec<String>,
+    /// Only the queues whose team: is this
+    #[arg(long)]
+    pub team: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Promote {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// The goal
+    #[arg(long, value_name = "STAGE", default_value = "100%", value_parser = step)]
+    pub to: Stage,
+    /// The stages on the way: shares, or mirror
+    #[arg(long, value_name = "LIST", default_value = "5,25,50", value_delimiter = ',', value_parser = step)]
+    pub steps: Vec<Stage>,
+    /// The least time at each stage, the goal included
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
+    pub soak: Duration,
+    /// How long a queue may wait at one stage, beyond its soak
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
+    pub timeout: Duration,
+}
+
+#[derive(Subcommand)]
+pub enum Dlq {
+    /// Show dead letters, without their bodies
+    List {
+        #[command(flatten)]
+        selection: Selection,
+        /// The most to show of each queue
+        #[arg(long, default_value_t = 10, value_name = "COUNT")]
+        limit: usize,
+    },
+    /// Send dead letters to the side that handles their queue now
+    Replay {
+        #[command(flatten)]
+        selection: Selection,
+    },
+}
+
+#[derive(Args)]
 pub struct Import {
+    /// Add what is new to the mapping, in place, and keep its stages, settings and comments
+    #[arg(long, conflicts_with_all = ["prefix", "region"])]
+    pub update: bool,
     /// A definitions export, or - for standard input. Without it, the broker at $RABBITMQ_URL, or else the mapping's
     pub file: Option<PathBuf>,
     /// The virtual host; needed when there are several
@@ -213,7 +322,18 @@ pub enum Parked {
     },
 }
 
-fn stage(text: &str) -> Result<Stage, String> {
+/// A stage past `rabbitmq`. A bare number is a share.
+fn step(text: &str) -> Result<Stage, String> {
+    let text = text.trim();
+    let stage = if text.ends_with(|c: char| c.is_ascii_digit()) { stage(&format!("{text}%")) } else { stage(text) }?;
+    if stage == Stage::RabbitMq {
+        Err("a promotion goes forwards; `hopgate rollback` goes back".into())
+    } else {
+        Ok(stage)
+    }
+}
+
+pub fn stage(text: &str) -> Result<Stage, String> {
     text.parse().map_err(|error: String| error.replace('\n', "; "))
 }
 

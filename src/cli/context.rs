@@ -1,14 +1,20 @@
 //! What every command gets: its files, its output and its signals.
 
-use std::{io::Read, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io::Read,
+    path::Path,
+};
 
+use anyhow::Context as _;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::{Exit, bad_input, env, output::Output};
+use super::{BadInput, Exit, args::Selection, bad_input, env, output::Output};
 use crate::{
-    mapping::{self, Mapping},
-    migrate::Migration,
+    mapping::{self, Layout, Mapping, Stage, with_stages},
+    migrate::{Author, Migration},
+    plan::Finding,
 };
 
 /// A file's text, or that of standard input for `-`.
@@ -35,6 +41,7 @@ pub struct Context {
     pub config: std::path::PathBuf,
     pub out: Output,
     pub lock_timeout: std::time::Duration,
+    pub author: Author,
 }
 
 impl Context {
@@ -47,7 +54,50 @@ impl Context {
     }
 
     pub async fn migration(&self) -> anyhow::Result<Migration> {
-        Migration::new(self.mapping()?, self.out.progress()).await
+        Ok(Migration { author: self.author.clone(), ..Migration::new(self.mapping()?, self.out.progress()).await? })
+    }
+
+    /// Through a link and in one step, so that a crash leaves the old file or the new.
+    pub fn write_mapping(&self, text: &str) -> anyhow::Result<()> {
+        let target = self.config.canonicalize()?;
+        let draft = target.with_added_extension("hopgate-draft");
+        std::fs::copy(&target, &draft)?;
+        std::fs::write(&draft, text)?;
+        Ok(std::fs::rename(&draft, &target)?)
+    }
+
+    /// Writes the stages that queues now have to the mapping, or says why it cannot.
+    pub fn write_stages(&self, stages: &BTreeMap<String, Stage>) -> Option<Finding> {
+        // Read again, since a move takes time.
+        let text = self.mapping_text().unwrap_or_default();
+        let edited =
+            with_stages(&text, stages, &env).context("a stage comes from a variable or is shared through an anchor");
+        let why = edited.and_then(|edited| if edited == text { Ok(()) } else { self.write_mapping(&edited) }).err()?;
+        let remedy = "set the new stage there yourself, or the next `hopgate apply` will offer to move back";
+        Some(Finding::new(
+            &self.config.to_string_lossy(),
+            format!("the stage was changed, but not written here: {why}"),
+            remedy,
+        ))
+    }
+}
+
+impl Selection {
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_empty() && self.team.is_none()
+    }
+
+    /// With no name and no team, every queue.
+    pub fn or_all(&self, layout: &Layout) -> anyhow::Result<BTreeSet<String>> {
+        Ok(layout.select(&self.queues, self.team.as_deref()).map_err(BadInput)?)
+    }
+
+    /// For a command that changes things, and must be told which.
+    pub fn named(&self, layout: &Layout) -> anyhow::Result<BTreeSet<String>> {
+        if self.is_empty() {
+            return Err(bad_input("no queue is named", "give names, a glob such as '*', or --team"));
+        }
+        self.or_all(layout)
     }
 }
 

@@ -6,15 +6,18 @@ use clap::{CommandFactory, Parser};
 
 use super::{
     BadInput, Context, Exit,
-    args::{Cli, Command},
-    change, import, offline,
+    args::{Cli, Command, Selection},
+    change, env, import, moves, offline,
     output::Output,
-    run,
+    promote, replay, run,
 };
 use crate::{
     mapping::{self, MappingError},
+    migrate::{Author, Finishing},
     plan::Refused,
 };
+
+const MAX_SIGNATURE_CHARS: usize = 200;
 
 async fn dispatch(context: &Context, command: Command) -> anyhow::Result<Exit> {
     match command {
@@ -22,16 +25,21 @@ async fn dispatch(context: &Context, command: Command) -> anyhow::Result<Exit> {
         Command::Check { deny_warnings } => offline::check(context, deny_warnings),
         Command::Route { exchange, key, headers } => offline::route(context, &exchange, key, &headers),
         Command::Export(what) => offline::export(context, what),
-        Command::Plan => change::plan(context).await,
-        Command::Apply => change::apply(context).await,
-        Command::Cutover { queues, stage, forget_unexplained } => {
-            change::cutover(context, &queues, stage, forget_unexplained).await
+        Command::Plan { format, check } => change::plan(context, format, check).await,
+        Command::Apply { .. } => change::apply(context).await,
+        Command::Promote(args) => promote::promote(context, args).await,
+        Command::Cutover { words, team, forget_unexplained, .. } => {
+            moves::cutover(context, Selection { queues: words, team }, forget_unexplained).await
         }
-        Command::Rollback { queue } => change::rollback(context, queue).await,
-        Command::Parked(what) => change::parked(context, what).await,
-        Command::Finish => change::finish(context).await,
+        Command::Rollback { selection, include_dlq } => moves::rollback(context, &selection, include_dlq).await,
+        Command::History { selection } => moves::history(context, &selection).await,
+        Command::Dlq(what) => replay::dlq(context, what).await,
+        Command::Parked(what) => replay::parked(context, what).await,
+        Command::Finish { quiet_period, purge_mirrors } => {
+            change::finish(context, Finishing { quiet_period, purge_mirrors }).await
+        }
         Command::Verify { max_probes } => run::verify(context, max_probes).await,
-        Command::Status { watch } => run::status(context, watch).await,
+        Command::Status { selection, watch, check } => run::status(context, &selection, watch, check).await,
         Command::Run(args) => run::gateway(context, args).await,
         Command::Schema => context.out.document(&mapping::schema()),
         Command::Completions { shell } => {
@@ -42,9 +50,24 @@ async fn dispatch(context: &Context, command: Command) -> anyhow::Result<Exit> {
     }
 }
 
+/// The applied state keeps the name and the reason, so both are cut to a size that it can bear.
+fn author(actor: Option<String>, reason: Option<String>, command: &Command) -> Author {
+    let (command, forces) = match *command {
+        Command::Apply { force } => ("apply", force),
+        Command::Cutover { force, .. } => ("cutover", force),
+        Command::Rollback { .. } => ("rollback", false),
+        Command::Promote(_) => ("promote", false),
+        _ => ("run --apply", false),
+    };
+    let user = || env("USER").map_or_else(crate::host_name, |user| format!("{user}@{}", crate::host_name()));
+    let cut = |text: String| text.chars().take(MAX_SIGNATURE_CHARS).collect();
+    Author { name: cut(actor.unwrap_or_else(user)), command, reason: reason.map(cut), forces }
+}
+
 pub fn main() -> ExitCode {
-    let Cli { config, json, yes, lock_timeout, command } = Cli::parse();
-    let context = Context { config, out: Output::new(json, yes), lock_timeout };
+    let Cli { config, json, yes, lock_timeout, actor, reason, command } = Cli::parse();
+    let context =
+        Context { config, out: Output::new(json, yes), lock_timeout, author: author(actor, reason, &command) };
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(dispatch(&context, command));
         runtime.shutdown_background();

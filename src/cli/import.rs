@@ -7,11 +7,11 @@ use serde_json::json;
 use super::{
     Context, Exit,
     args::{Format, Import},
-    bad_input, env, read_text, render,
+    bad_input, env, markdown, read_text, render,
 };
 use crate::{
-    assess::{Assessment, Prices, Traffic, mapping_text},
-    mapping::{Mapping, legalise, shorten, suggest},
+    assess::{Assessment, Prices, Traffic, Update, mapping_text},
+    mapping::{Mapping, legalise, shorten, suggest, with_additions},
     plan::Names,
     rabbitmq::Broker,
     topology::{Definitions, MAX_EXPORT_BYTES, Topology},
@@ -46,8 +46,9 @@ fn from_file(path: &Path, vhost: Option<&str>) -> anyhow::Result<Topology> {
     Ok(definitions.topology(&vhost))
 }
 
-async fn from_broker(context: &Context, vhost: Option<&str>) -> anyhow::Result<Topology> {
+async fn from_broker(context: &Context, vhost: Option<&str>, is_update: bool) -> anyhow::Result<Topology> {
     let mut settings = match env("RABBITMQ_URL") {
+        _ if is_update => context.mapping()?.rabbitmq,
         Some(_) => {
             Mapping::parse("$RABBITMQ_URL", LIVE, &env)
                 .map_err(|error| bad_input(format!("{}: {}", error.place, error.problem.cause), &error.problem.remedy))?
@@ -88,20 +89,45 @@ fn traffic(args: &Import, topology: &Topology) -> anyhow::Result<Traffic> {
     Ok(traffic)
 }
 
+fn update(context: &Context, update: &Update) -> anyhow::Result<Exit> {
+    let (file, lines) = (context.config.display(), render::update(update));
+    if update.is_empty() {
+        return context.out.result(update, || format!("{file} has everything already."));
+    }
+    let by_hand = |why: String| {
+        bad_input(format!("{file} was left as it is, because {why}"), format!("add these yourself:\n{lines}"))
+    };
+    update.layout.validate().map_err(|(name, problem)| by_hand(format!("of {name:?}: {}", problem.cause)))?;
+    let edited = with_additions(&context.mapping_text()?, &update.additions, &update.layout, &env);
+    context.write_mapping(
+        &edited.ok_or_else(|| by_hand("an entry that must change is shared through an anchor".into()))?,
+    )?;
+    context.out.result(update, || format!("{lines}Added to {file}. Next: hopgate plan"))
+}
+
 pub async fn import(context: &Context, args: Import) -> anyhow::Result<Exit> {
     let (vhost, out) = (args.vhost.as_deref(), &context.out);
+    let mapped = args.update.then(|| context.mapping()).transpose()?;
     let topology = match &args.file {
-        Some(path) => from_file(path, vhost)?,
-        None => from_broker(context, vhost).await?,
+        Some(path) => from_file(path, vhost.or(mapped.as_ref().map(|mapped| mapped.rabbitmq.vhost())))?,
+        None => from_broker(context, vhost, args.update).await?,
     };
     let own_prefix = Some(legalise(topology.vhost.trim_matches('/')))
         .filter(|name| !name.is_empty())
         .map(|name| shorten(&name, 20) + "-");
-    let prefix = args.prefix.clone().or(own_prefix).unwrap_or_default();
+    let prefix = mapped
+        .as_ref()
+        .map(|mapped| mapped.layout.prefix.clone())
+        .or(args.prefix.clone())
+        .or(own_prefix)
+        .unwrap_or_default();
     let assessment = Assessment::new(&topology, args.queues.as_deref(), &prefix, &traffic(&args, &topology)?)
         .map_err(super::BadInput)?;
     if args.queues.is_some() && assessment.queues.is_empty() {
         return Err(bad_input("no queue matches --queues", "write a regular expression, such as '^billing\\.'"));
+    }
+    if let Some(mapped) = mapped {
+        return update(context, &Update::new(&mapped.layout, &assessment));
     }
     let text = mapping_text(&assessment, args.region.as_deref());
     // Catches a bad --prefix or --region. The queues need no second look.
@@ -111,7 +137,8 @@ pub async fn import(context: &Context, args: Import) -> anyhow::Result<Exit> {
     out.raw(&text)?;
     match args.format {
         format if out.json || format == Format::Json => out.aside(&serde_json::to_string_pretty(&assessment)?),
-        format => out.aside(&render::assessment(&assessment, format == Format::Markdown)),
+        Format::Markdown => out.aside(&markdown::assessment(&assessment)),
+        _ => out.aside(&render::assessment(&assessment)),
     }
     Ok(Exit::Done)
 }

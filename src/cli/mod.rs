@@ -6,9 +6,13 @@ mod context;
 mod dispatch;
 mod exit;
 mod import;
+mod markdown;
+mod moves;
 mod offline;
 mod output;
+mod promote;
 mod render;
+mod replay;
 mod run;
 
 pub use args::Cli;

@@ -127,6 +127,14 @@ impl Output {
         write(stderr(), text);
     }
 
+    /// News of work that goes on. On a terminal, the summary stays below it.
+    pub fn tell(&self, news: &str, summary: &str) {
+        self.aside(news);
+        if stderr().is_terminal() {
+            self.bar.begin(summary, 0);
+        }
+    }
+
     /// Shows what will change, and asks.
     pub fn confirm(&self, change: &str) -> anyhow::Result<()> {
         if self.json && !self.yes {

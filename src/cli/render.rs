@@ -1,13 +1,17 @@
 //! Results as text for people.
 
+use std::collections::BTreeMap;
+
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
 
 use crate::{
-    assess::{Assessment, Verdict},
+    assess::{Assessment, Fit, Update},
     flow::BreakerState,
     mapping::Producers,
-    migrate::{self, Mismatch, ParkedEntry, QueueStatus, Status},
-    plan::{Action, Finding, Plan},
+    migrate::{
+        self, DeadLetterQueue, Footing, Mismatch, ParkedEntry, Publishing, QueueStatus, Standing, Standings, Status,
+    },
+    plan::{Action, Finding, Moved, Plan},
     printable,
 };
 
@@ -19,7 +23,7 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 }
 
 pub fn findings(label: &str, findings: &[Finding]) -> String {
-    let one = |Finding { about, text, remedy }: &Finding| {
+    let one = |Finding { about, text, remedy, .. }: &Finding| {
         let help = if remedy.is_empty() { String::new() } else { format!("  help: {}\n", printable(remedy)) };
         format!("{label}: {}: {}\n{help}", printable(about), printable(text))
     };
@@ -39,8 +43,8 @@ fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
     table.trim_fmt() + "\n"
 }
 
-/// Everything but the refusals.
-pub fn plan(plan: &Plan) -> String {
+/// The changes, by system.
+pub fn changes(plan: &Plan) -> String {
     let mut text = String::new();
     for (system, title) in [("aws", "AWS"), ("rabbitmq", "RabbitMQ")] {
         for (at, change) in plan.changes.iter().filter(|change| change.system == system).enumerate() {
@@ -49,17 +53,43 @@ pub fn plan(plan: &Plan) -> String {
                 Action::Update => '~',
                 Action::Remove => '-',
             };
-            text +=
-                &format!("{}  {sign} {}\n", if at == 0 { format!("{title}\n") } else { String::new() }, change.what);
+            text += &format!(
+                "{}  {sign} {}\n",
+                if at == 0 { format!("{title}\n") } else { String::new() },
+                printable(&change.what)
+            );
         }
     }
+    text
+}
+
+pub fn change_counts(plan: &Plan) -> String {
     let [create, update, remove] = [Action::Create, Action::Update, Action::Remove]
         .map(|action| plan.changes.iter().filter(|change| change.action == action).count());
-    text += &(findings("note", &plan.notes) + &findings("drift", &plan.drift));
-    text + &if plan.changes.is_empty() {
-        "No changes.\n".into()
+    if plan.changes.is_empty() {
+        "No changes.".into()
     } else {
-        format!("Plan: {create} to add, {update} to change, {remove} to remove.\n")
+        format!("Plan: {create} to add, {update} to change, {remove} to remove.")
+    }
+}
+
+/// Everything but the refusals.
+pub fn plan(plan: &Plan) -> String {
+    format!(
+        "{}{}{}{}\n",
+        changes(plan),
+        findings("note", &plan.notes),
+        findings("drift", &plan.drift),
+        change_counts(plan)
+    )
+}
+
+fn publishing(publishing: &Publishing) -> String {
+    match (&publishing.last_seen, &publishing.quiet_since) {
+        _ if publishing.rate > 0.0 => format!("{:.1}/s", publishing.rate),
+        (Some(time), _) => format!("last seen {time}"),
+        (None, Some(time)) => format!("none since {time}"),
+        (None, None) => "-".into(),
     }
 }
 
@@ -72,9 +102,8 @@ pub fn status(status: &Status) -> String {
             queue.share.map_or("-".into(), |share| format!("{share:.0}%")),
             format!("{} ({:.0}/s)", known(queue.rabbitmq_depth), queue.rabbitmq_rate),
             queue.old_consumers.to_string(),
-            queue
-                .sqs_depth
-                .map_or("-".into(), |depth| format!("{} ({:.0}/s)", depth.visible + depth.held, queue.sqs_rate)),
+            queue.sqs_depth.map_or("-".into(), |depth| format!("{} ({:.0}/s)", depth.total(), queue.sqs_rate)),
+            queue.verdict.map_or("-".into(), |verdict| verdict.to_string()),
             known(queue.parked.map(|parked| parked as u64)),
             known(queue.dead_letters),
             queue
@@ -99,20 +128,40 @@ pub fn status(status: &Status) -> String {
         status.parked
     );
     text += &table(
-        ["QUEUE", "STAGE", "SHARE", "RABBITMQ", "OLD CONSUMERS", "SQS", "PARKED", "DLQ", "BREAKER", "NEXT"],
+        ["QUEUE", "STAGE", "SHARE", "RABBITMQ", "OLD CONSUMERS", "SQS", "CONSUMER", "PARKED", "DLQ", "BREAKER", "NEXT"],
         status.queues.iter().map(row),
         None,
     );
     let exchanges = status.exchanges.iter().map(|exchange| {
         let producers = match (exchange.producers, &exchange.why_not) {
+            (Producers::Native, _) if exchange.publishing.rate > 0.0 => "native, but some still use AMQP".into(),
             (Producers::Native, _) => "native".into(),
             (_, None) => "may go native".into(),
             (_, Some(why)) => format!("must stay, for {why}"),
         };
-        [exchange.name.clone(), exchange.topic.clone(), exchange.backlog.to_string(), producers]
+        [
+            exchange.name.clone(),
+            exchange.topic.clone(),
+            exchange.backlog.to_string(),
+            publishing(&exchange.publishing),
+            producers,
+        ]
     });
     if !status.exchanges.is_empty() {
-        text += &format!("\n{}", table(["EXCHANGE", "TOPIC", "IN TAPS", "PRODUCERS"], exchanges, None));
+        text +=
+            &format!("\n{}", table(["EXCHANGE", "TOPIC", "IN TAPS", "AMQP PUBLISHES", "PRODUCERS"], exchanges, None));
+    }
+    let work =
+        status.queues.iter().filter_map(|queue| Some([queue.name.clone(), publishing(queue.publishing.as_ref()?)]));
+    if work.clone().next().is_some() {
+        text += &format!("\n{}", table(["WORK QUEUE", "AMQP PUBLISHES"], work, None));
+    }
+    let judged = status
+        .queues
+        .iter()
+        .filter_map(|queue| Some([queue.name.clone(), queue.verdict?.to_string(), queue.evidence.clone()?]));
+    if judged.clone().next().is_some() {
+        text += &format!("\n{}", table(["SQS CONSUMER OF", "VERDICT", "EVIDENCE"], judged, None));
     }
     let warnings = status
         .queues
@@ -176,13 +225,10 @@ pub fn parked(entries: &[ParkedEntry]) -> String {
     }
 }
 
-/// User text as Markdown that shows it as it is.
-fn markdown(text: &str) -> String {
-    printable(text).chars().flat_map(|c| "\\`*_[]<>|&#!~$".contains(c).then_some('\\').into_iter().chain([c])).collect()
-}
+pub const ASSESSMENT_HEADER: [&str; 4] = ["Queue", "Verdict", "Why", "On SQS"];
 
-pub fn assessment(assessment: &Assessment, as_markdown: bool) -> String {
-    let header = ["Queue", "Verdict", "Why", "On SQS"];
+/// The rows, the summary and the cost.
+pub fn assessment_parts(assessment: &Assessment) -> (Vec<[String; 4]>, String, String) {
     let (mut rows, mut above) = (Vec::new(), &Vec::new());
     for queue in &assessment.queues {
         if std::mem::replace(&mut above, &queue.reasons) == &queue.reasons && !queue.reasons.is_empty() {
@@ -196,7 +242,7 @@ pub fn assessment(assessment: &Assessment, as_markdown: bool) -> String {
             rows.push([name, verdict, why, on_sqs]);
         }
     }
-    let [moves, changes, stays] = [Verdict::Moves, Verdict::MovesWithChange, Verdict::Stays]
+    let [moves, changes, stays] = [Fit::Moves, Fit::MovesWithChange, Fit::Stays]
         .map(|verdict| assessment.queues.iter().filter(|queue| queue.verdict == verdict).count());
     let summary = format!(
         "{}: {moves} to move as they are, {changes} with a change, {stays} to stay.",
@@ -206,25 +252,90 @@ pub fn assessment(assessment: &Assessment, as_markdown: bool) -> String {
         let [low, high] = cost.monthly_usd;
         format!("At {:.0} messages a second into the queues: {low:.2} USD a month with full batches, {high:.2} with none, at unconfirmed us-east-1 prices unless --price gave others.", cost.messages_per_second)
     });
-    if !as_markdown {
-        return format!(
-            "{}\n{}{summary}\n{cost}\n",
-            table(header, rows, Some(140)),
-            findings("warning", &assessment.warnings)
-        );
-    }
-    let line = |cells: [String; 4]| format!("| {} |\n", cells.join(" | "));
-    let body: String = [header.map(Into::into), ["---"; 4].map(Into::into)]
-        .into_iter()
-        .chain(rows.iter().map(|row| row.each_ref().map(|cell| markdown(cell))))
-        .map(line)
-        .collect();
-    let warning = |Finding { about, text, remedy }: &Finding| {
-        format!("- {}\n", markdown(format!("{about}: {text}; {remedy}").trim_end_matches("; ")))
-    };
+    (rows, summary, cost)
+}
+
+pub fn assessment(assessment: &Assessment) -> String {
+    let (rows, summary, cost) = assessment_parts(assessment);
     format!(
-        "# Assessment of {}\n\n{summary} {cost}\n\n{body}\n{}",
-        markdown(&assessment.vhost),
-        assessment.warnings.iter().map(warning).collect::<String>()
+        "{}\n{}{summary}\n{cost}\n",
+        table(ASSESSMENT_HEADER, rows, Some(140)),
+        findings("warning", &assessment.warnings)
     )
+}
+
+pub fn update(update: &Update) -> String {
+    let exchanges = update.exchanges.iter().map(|name| format!("  + exchange {name:?}\n"));
+    let queues = update.queues.iter().map(|name| format!("  + queue {name:?}\n"));
+    let bindings = update
+        .bindings
+        .iter()
+        .map(|(name, new)| format!("  + {} of {name:?}: {}\n", count(new.len(), "binding"), serde_json::json!(new)));
+    exchanges.chain(queues).chain(bindings).collect()
+}
+
+pub fn dead_letters(queues: &[DeadLetterQueue]) -> String {
+    let one = |DeadLetterQueue { queue, sqs_queue, total, messages, .. }: &DeadLetterQueue| {
+        let rows = messages.iter().map(|letter| {
+            let id = letter.message_id.clone().unwrap_or_default();
+            [letter.sent_at.clone(), letter.exchange.clone(), letter.routing_key.clone(), id, letter.bytes.to_string()]
+        });
+        let listed = (!messages.is_empty())
+            .then(|| table(["SENT", "EXCHANGE", "KEY", "MESSAGE ID", "BYTES"], rows, None) + "\n");
+        format!("{}: {} in {sqs_queue}\n{}", printable(queue), count(*total, "dead letter"), listed.unwrap_or_default())
+    };
+    if queues.is_empty() { "No dead letters.\n".into() } else { queues.iter().map(one).collect() }
+}
+
+pub fn history(moves: &[(&String, &Moved)]) -> String {
+    let row = |(queue, Moved { from, to, signature, .. }): &(&String, &Moved)| {
+        [
+            crate::utc(signature.at),
+            (*queue).clone(),
+            format!("{from} -> {to}"),
+            signature.by.clone(),
+            signature.why.clone(),
+        ]
+    };
+    if moves.is_empty() {
+        "No moves are on record.".into()
+    } else {
+        table(["WHEN", "QUEUE", "MOVE", "WHO", "WHY"], moves.iter().map(row), None)
+    }
+}
+
+fn footing(footing: Footing) -> &'static str {
+    match footing {
+        Footing::Soaking => "soaking",
+        Footing::Waiting => "waiting",
+        Footing::Returning => "returning",
+        Footing::Arrived => "arrived",
+        Footing::TakenBack => "taken back",
+        Footing::Refused => "refused",
+        Footing::TimedOut => "timed out",
+    }
+}
+
+/// One line of a promotion's progress.
+pub fn standing(queue: &str, standing: &Standing) -> String {
+    let why = if standing.why.is_empty() { String::new() } else { format!(": {}", standing.why) };
+    printable(&format!(
+        "{} {queue} at {}, {}{why}",
+        crate::utc(crate::unix_time()),
+        standing.stage,
+        footing(standing.footing)
+    )) + "\n"
+}
+
+pub fn tally(standings: &Standings) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    standings.values().for_each(|standing| *counts.entry(standing.footing).or_default() += 1);
+    Vec::from_iter(counts.into_iter().map(|(kind, count)| format!("{count} {}", footing(kind)))).join(", ")
+}
+
+pub fn standings(standings: &Standings) -> String {
+    let row = |(name, one): (&String, &Standing)| {
+        [name.clone(), footing(one.footing).into(), one.stage.to_string(), one.returned.to_string(), one.why.clone()]
+    };
+    table(["QUEUE", "OUTCOME", "STAGE", "RETURNED", "WHY"], standings.iter().map(row), Some(140))
 }

@@ -11,7 +11,11 @@ use tokio::net::TcpListener;
 use tracing::{error, info, warn};
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::{Context, Exit, args::Run, on_signal, render};
+use super::{
+    Context, Exit,
+    args::{Run, Selection},
+    on_signal, render,
+};
 use crate::{
     admin,
     bridge::{self, Logged, Replica},
@@ -70,7 +74,7 @@ async fn apply_until_done(migration: &Migration, gateway: &Replica) -> anyhow::R
 
 pub async fn gateway(context: &Context, args: Run) -> anyhow::Result<Exit> {
     let stop = on_signal()?;
-    let migration = Migration::new(context.mapping()?, Arc::new(Logged)).await?;
+    let migration = Migration { progress: Arc::new(Logged), ..context.migration().await? };
     let listener = TcpListener::bind(args.listen).await.map_err(|error| {
         Problem::new(format!("cannot listen on {}: {error}", args.listen), "choose another address with --listen")
     })?;
@@ -106,15 +110,17 @@ pub async fn verify(context: &Context, max_probes: usize) -> anyhow::Result<Exit
     Ok(Exit::check(verdict.mismatches.is_empty()))
 }
 
-pub async fn status(context: &Context, watch: bool) -> anyhow::Result<Exit> {
+pub async fn status(context: &Context, selection: &Selection, watch: bool, check: bool) -> anyhow::Result<Exit> {
     let out = &context.out;
     let migration = context.migration().await?;
+    let only = Some(selection.or_all(&migration.mapping.layout)?).filter(|_| !selection.is_empty());
     if !watch {
-        let status = migration.status(true).await?;
-        return out.result(&status, || render::status(&status));
+        let status = migration.status(only.as_ref(), true).await?;
+        out.result(&status, || render::status(&status))?;
+        return Ok(Exit::check(!check || !status.needs_attention()));
     }
     loop {
-        let status = migration.status(false).await;
+        let status = migration.status(only.as_ref(), false).await;
         if stdout().is_terminal() && !out.json {
             out.raw("\x1b[H\x1b[2J")?;
         }

@@ -9,6 +9,7 @@ mod limit;
 mod meter;
 mod retry;
 mod share;
+mod trickle;
 
 pub use batcher::Batcher;
 pub use breaker::{Breaker, BreakerSettings, BreakerState, Permit};
@@ -18,3 +19,4 @@ pub use limit::Limit;
 pub use meter::{Held, Meter};
 pub use retry::{Budget, RetrySettings};
 pub use share::{Deliveries, Share};
+pub use trickle::Trickle;

@@ -10,6 +10,7 @@ mod names;
 mod paths;
 mod read;
 mod schema;
+mod selection;
 mod settings;
 mod size;
 mod thresholds;
@@ -18,7 +19,7 @@ mod vars;
 mod yaml;
 
 pub use arrival::{Arrival, Arrivals};
-pub use edit::with_stage;
+pub use edit::{Additions, Entry, with_additions, with_stages};
 use fault::Fault;
 pub use fault::{MappingError, suggest};
 pub use file::{MAX_BYTES, Mapping};

@@ -161,6 +161,11 @@ pub struct Delays {
 impl Delays {
     pub const EMULATOR: Self =
         Self { filter: Duration::ZERO, delivery: Duration::from_secs(1), settle: Duration::ZERO };
+
+    /// Until what was sent shows in a queue's counts.
+    pub fn of_counts(self) -> Duration {
+        self.delivery + self.settle
+    }
 }
 
 impl Default for Delays {

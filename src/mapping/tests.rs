@@ -194,7 +194,7 @@ fn a_delivery_is_bound_only_if_the_bindings_prove_it() {
 fn a_stage_is_edited_in_place() {
     let edit = |queues: &str| {
         let text = format!("\u{feff}{HEAD}queues: # größe\n{queues}");
-        with_stage(&text, &["q".into()], Stage::FULL, &|_| Some("5%".into()))
+        with_stages(&text, &[("q".into(), Stage::FULL)].into(), &|_| Some("5%".into()))
             .map(|edited| edited[text.len() - queues.len()..].to_owned())
     };
     for (before, after) in [
@@ -239,7 +239,7 @@ fn a_damaged_file_is_an_error_with_a_remedy_and_never_a_panic() {
                 pieces[rng.usize(..pieces.len())],
             );
         }
-        let edited = with_stage(&text, &["archive".into()], Stage::FULL, &|_| None);
+        let edited = with_stages(&text, &[("archive".into(), Stage::FULL)].into(), &|_| None);
         assert!(edited.is_none_or(|edited| parse(&edited).unwrap().layout.queues["archive"].stage == Stage::FULL));
         parse(&text).is_err_and(|error| !error.problem.cause.is_empty() && !error.problem.remedy.is_empty())
     });

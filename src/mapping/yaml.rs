@@ -26,6 +26,8 @@ const MAX_OPEN_BRACKETS: usize = 2000;
 pub(super) struct Node {
     /// Its number in reading order.
     pub id: usize,
+    /// The byte at which its text starts, if the file has that without an escape.
+    text_start: Option<usize>,
     pub content: Content,
 }
 
@@ -53,8 +55,11 @@ pub fn position(text: &str, node: usize) -> Option<(usize, usize)> {
 }
 
 /// The byte at which a node starts.
-pub fn offset(text: &str, node: usize) -> Option<usize> {
-    let (line, column) = position(text, node)?;
+pub fn offset(text: &str, node: &Node) -> Option<usize> {
+    if let Some(start) = node.text_start {
+        return Some(start - usize::from(text[..start].ends_with(['"', '\''])));
+    }
+    let (line, column) = position(text, node.id)?;
     let start: usize = text.split_inclusive('\n').take(line - 1).map(str::len).sum();
     Some(start + text[start..].chars().take(column - 1).map(char::len_utf8).sum::<usize>())
 }
@@ -121,12 +126,15 @@ fn syntax_error(text: &str, error: &serde_yaml::Error) -> Box<MappingError> {
 }
 
 fn walk(text: &str, shape: Option<&Node>, stop_at: Option<usize>) -> Result<Node, serde_yaml::Error> {
-    Walk { next_id: &Cell::new(0), text_bytes: &Cell::new(0), shape, stop_at }
+    Walk { text, next_id: &Cell::new(0), text_bytes: &Cell::new(0), text_start: &Cell::new(None), shape, stop_at }
         .deserialize(serde_yaml::Deserializer::from_str(text))
 }
 
 #[derive(Clone, Copy)]
 struct Walk<'a> {
+    text: &'a str,
+    /// Of the scalar that was just read.
+    text_start: &'a Cell<Option<usize>>,
     next_id: &'a Cell<usize>,
     text_bytes: &'a Cell<usize>,
     shape: Option<&'a Node>,
@@ -148,7 +156,7 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
             }
             _ => deserializer.deserialize_any(self)?,
         };
-        let node = Node { id, content };
+        let node = Node { id, text_start: self.text_start.take(), content };
         if self.text_bytes.replace(self.text_bytes.get() + node.text().len()) > MAX_TEXT_BYTES {
             return Err(de::Error::custom(format!("{EXPANDED}, it has over {} MiB of text", MAX_TEXT_BYTES >> 20)));
         }
@@ -196,6 +204,12 @@ impl<'de> Visitor<'de> for Walk<'_> {
 
     fn visit_str<E>(self, text: &str) -> Result<Content, E> {
         Ok(Content::Scalar(text.into(), None))
+    }
+
+    fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<Content, E> {
+        let start = text.as_ptr().addr().checked_sub(self.text.as_ptr().addr());
+        self.text_start.set(start.filter(|start| self.text.get(*start..start + text.len()) == Some(text)));
+        self.visit_str(text)
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, mut access: A) -> Result<Content, A::Error> {
@@ -272,7 +286,7 @@ impl Node {
                 Content::Map(entries)
             }
         };
-        Ok(Node { id: self.id, content })
+        Ok(Node { content, ..*self })
     }
 
     fn merge_into(self, merged: &mut Vec<(Node, Node)>) -> Result<(), Fault> {

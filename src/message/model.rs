@@ -124,6 +124,12 @@ pub struct Message {
 }
 
 impl Message {
+    /// Its `message_id`, for people.
+    pub fn id_as_text(&self) -> Option<String> {
+        let Field::Text(id) = self.property(Property::MessageId)? else { return None };
+        Some(String::from_utf8_lossy(id).into_owned())
+    }
+
     pub fn property(&self, property: Property) -> Option<&Field> {
         self.properties[property as usize].as_ref()
     }

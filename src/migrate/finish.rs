@@ -1,15 +1,29 @@
 //! Takes hopgate away, once nothing needs it. Topics, live queues and their filters stay.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::migration::Migration;
 use crate::{
-    bridge,
+    bridge::{self, Polled},
     change::{PAUSE, for_each},
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Applied, Arn, Finding, Op, Refused},
+    plan::{Applied, Arn, Finding, Op, Refused, Sightings},
+    rabbitmq::Lock,
     topology::{Topology, is_ours, shell_quote},
 };
+
+/// The end of a quiet period is waited for, if it is this near.
+const WORTH_WAITING: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy)]
+pub struct Finishing {
+    /// How long nothing must have been published over AMQP.
+    pub quiet_period: Duration,
+    /// Whether to delete mirror queues that still hold copies.
+    pub purge_mirrors: bool,
+}
 
 /// What `finish` would remove, and what keeps it from the rest.
 #[derive(Debug, Default, Serialize)]
@@ -22,6 +36,9 @@ pub struct Leftovers {
     pub needed: Vec<Finding>,
     #[serde(skip)]
     applied: Applied,
+    /// The rest of the quiet period, if only that and the gateways stand in the way.
+    #[serde(skip)]
+    wait: Option<Duration>,
 }
 
 /// Why traffic still depends on the gateway.
@@ -65,10 +82,61 @@ fn dependants(applied: &Applied, topology: &Topology) -> Vec<Finding> {
     needed
 }
 
+/// The exchanges and queues that have not been quiet for long enough, each with the seconds that are missing.
+fn recent_producers(applied: &Applied, period: u64, now: u64) -> Vec<(Finding, u64)> {
+    let Sightings { exchanges, queues } = &applied.sightings;
+    let feeding = Paths::leading_to_moved_queues(&applied.layout);
+    let exchanges = exchanges.iter().filter(|(name, _)| feeding.contains(name.as_str()));
+    let queues = queues.iter().filter(|(name, _)| applied.stage(name) >= Stage::FULL);
+    let recent = exchanges.chain(queues).filter(|(_, sighting)| period > 0 && now < sighting.quiet_since + period);
+    let findings = recent.map(|(name, sighting)| {
+        let (quiet, end) = (now.saturating_sub(sighting.quiet_since), sighting.quiet_since + period);
+        let text = match sighting.was_seen {
+            true => format!("it got a message over AMQP {quiet} s ago"),
+            false => format!("it has been watched for only {quiet} s"),
+        };
+        let remedy = format!(
+            "keep a gateway running, and if it stays quiet try again at {}, or shorten --quiet-period",
+            crate::utc(end)
+        );
+        (Finding::new(name, text, remedy), end - now)
+    });
+    findings.collect()
+}
+
+/// The queues whose dead letters, such as delayed messages, can reach a queue that has moved.
+fn feeding_queues<'a>(applied: &Applied, topology: &'a Topology) -> Vec<&'a String> {
+    let feeding = Paths::leading_to_moved_queues(&applied.layout);
+    let queues =
+        topology.queues.values().filter(|queue| !is_ours(&queue.name) && applied.stage(&queue.name) < Stage::FULL);
+    let leading = queues.filter(|queue| {
+        let settings = topology.settings(queue);
+        match settings.text("dead-letter-exchange") {
+            Some("") => settings.text("dead-letter-routing-key").is_some_and(|to| applied.stage(to) >= Stage::FULL),
+            exchange => exchange.is_some_and(|exchange| feeding.contains(exchange)),
+        }
+    });
+    leading.filter(|queue| !queue.exclusive).map(|queue| &queue.name).collect()
+}
+
 impl Migration {
-    pub async fn leftovers(&self) -> anyhow::Result<Leftovers> {
-        let ((topology, state), reports) = tokio::try_join!(self.broker.survey(), bridge::listen(&self.broker))?;
-        let (applied, names) = (state.applied, &self.broker.names);
+    pub async fn leftovers(&self, finishing: Finishing, lock: &Lock) -> anyhow::Result<Leftovers> {
+        let left = self.leftovers_now(finishing, lock).await?;
+        let Some(wait) = left.wait.filter(|wait| *wait <= WORTH_WAITING) else { return Ok(left) };
+        self.progress.begin("Waiting for the quiet period to end", 0);
+        tokio::time::sleep(wait).await;
+        self.leftovers_now(finishing, lock).await
+    }
+
+    async fn leftovers_now(&self, finishing: Finishing, lock: &Lock) -> anyhow::Result<Leftovers> {
+        let (reports, topology) = (bridge::listen(&self.broker).await?, self.broker.management.topology().await?);
+        let (polled, names, now) = (Polled::among(&reports), &self.broker.names, crate::unix_time());
+        // Stored, so that what the gateways have seen still counts once they are stopped.
+        let sight = |applied: &mut Applied| {
+            applied.sightings =
+                Sightings::new(&applied.layout, &topology, &[&applied.sightings, &polled.sightings], now)
+        };
+        let applied = self.amend(lock, sight).await?;
         let mut left = Leftovers { needed: dependants(&applied, &topology), ..Leftovers::default() };
 
         let unused = |name: &&String| {
@@ -89,13 +157,31 @@ impl Migration {
             ])
         };
         for pair in for_each(pairs, &look).await? {
-            match pair.iter().find(|(depth, _)| depth.is_some_and(|depth| depth.visible + depth.held > 0)) {
-                Some((_, name)) => {
-                    left.needed.push(Finding::new(name, "this mirror queue still holds copies", "read or purge it"))
-                }
+            match pair
+                .iter()
+                .find(|(depth, _)| !finishing.purge_mirrors && depth.is_some_and(|depth| depth.total() > 0))
+            {
+                Some((_, name)) => left.needed.push(Finding::new(
+                    name,
+                    "this mirror queue still holds copies",
+                    "read them, or add --purge-mirrors",
+                )),
                 None => left.sqs_queues.extend(pair.into_iter().filter_map(|(depth, name)| depth.map(|_| name))),
             }
         }
+
+        let has_gone_back = |name: &&String| applied.stage(name) <= Stage::Mirror && applied.record(name).rollbacks > 0;
+        let stranded = async |name: &String| {
+            let depth = self.aws.depth(&applied.account, &applied.layout.queue_name(name, Side::Live)).await?;
+            let (count, remedy) =
+                (depth.unwrap_or_default().total(), format!("run `hopgate rollback {}`", shell_quote(name)));
+            anyhow::Ok(
+                (count > 0).then(|| Finding::new(name, format!("{count} of its messages are still in SQS"), remedy)),
+            )
+        };
+        left.needed.extend(
+            for_each(applied.layout.queues.keys().filter(has_gone_back), &stranded).await?.into_iter().flatten(),
+        );
 
         let ours: Vec<_> = topology
             .queues
@@ -108,6 +194,17 @@ impl Migration {
             let ready = self.broker.admin.counts(name).await?.unwrap_or_default().ready;
             let remedy = if *name == names.parked() { "see `hopgate parked list`" } else { "let a gateway drain it" };
             left.needed.extend((ready > 0).then(|| Finding::new(name, format!("it holds {ready} messages"), remedy)));
+        }
+        for name in feeding_queues(&applied, &topology) {
+            let ready = self.broker.admin.counts(name).await?.unwrap_or_default().ready;
+            let text = format!("it holds {ready} messages that may be dead-lettered to a queue that has moved");
+            left.needed
+                .extend((ready > 0).then(|| Finding::new(name, text, "keep a gateway running until it is empty")));
+        }
+        if left.needed.is_empty() {
+            let (recent, missing): (Vec<_>, Vec<_>) =
+                recent_producers(&applied, finishing.quiet_period.as_secs(), now).into_iter().unzip();
+            (left.needed, left.wait) = (recent, missing.into_iter().max().map(Duration::from_secs));
         }
         if left.needed.is_empty() {
             left.needed.extend(reports.iter().map(|report| {

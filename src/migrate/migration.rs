@@ -10,13 +10,32 @@ use crate::{
     change::{Progress, execute},
     locked::Locked,
     mapping::Mapping,
-    plan::{Account, Finding, Names, Refused, Snapshot, Step},
+    plan::{Account, Applied, Finding, Names, Refused, Snapshot, Step},
     rabbitmq::{Broker, Lock},
 };
 
 const LOCK_POLL: Duration = Duration::from_millis(200);
 /// The lock outlives a command that has ended by a moment, which is not worth a line.
 const QUIET_WAIT: Duration = Duration::from_millis(400);
+
+/// Who gives the command, for the history and for holds.
+#[derive(Clone, Default)]
+pub struct Author {
+    pub name: String,
+    /// The command's name.
+    pub command: &'static str,
+    pub reason: Option<String>,
+    /// Whether to advance a queue although its SQS consumer is broken.
+    pub forces: bool,
+}
+
+impl Author {
+    pub fn why(&self) -> String {
+        let forced = if self.forces { " --force" } else { "" };
+        let reason = self.reason.as_ref().map(|reason| format!(": {reason}"));
+        format!("{}{forced}{}", self.command, reason.unwrap_or_default())
+    }
+}
 
 /// A mapping, with the two systems that it is about.
 #[derive(Clone)]
@@ -25,12 +44,13 @@ pub struct Migration {
     pub broker: Broker,
     pub aws: Arc<Aws>,
     pub progress: Arc<dyn Progress>,
+    pub author: Author,
 }
 
 impl Migration {
     pub async fn new(mapping: Mapping, progress: Arc<dyn Progress>) -> anyhow::Result<Self> {
         let (broker, aws) = (Broker::new(&mapping.rabbitmq, Names::default())?, Aws::new(&mapping.aws).await?);
-        Ok(Self { mapping: Arc::new(mapping), broker, aws, progress })
+        Ok(Self { mapping: Arc::new(mapping), broker, aws, progress, author: Author::default() })
     }
 
     /// Waits for the lock, and then finishes any switch that an interrupted command left.
@@ -43,11 +63,8 @@ impl Migration {
             let holder = admin.lock_holder(names).await;
             if started.elapsed() >= patience {
                 let remedy = "try again when it has finished, or allow more time with --lock-timeout";
-                return Err(Refused::error(
-                    self.mapping.rabbitmq.vhost(),
-                    format!("{holder} is changing this virtual host"),
-                    remedy,
-                ));
+                let text = format!("{holder} is changing this virtual host");
+                return Err(Refused(vec![Finding::new(self.mapping.rabbitmq.vhost(), text, remedy).passing()]).into());
             }
             if started.elapsed() > QUIET_WAIT && said != holder {
                 self.progress.begin(&format!("Waiting for the lock, which {holder} holds"), 0);
@@ -61,6 +78,18 @@ impl Migration {
             self.execute(&lock, &account, &mut state, &steps).await?;
         }
         Ok(lock)
+    }
+
+    /// Changes records in the applied state that no traffic depends on.
+    pub(super) async fn amend(&self, lock: &Lock, change: impl FnOnce(&mut Applied)) -> anyhow::Result<Applied> {
+        let mut state = self.broker.store().load().await?;
+        let mut next = Box::new(state.applied.clone());
+        change(&mut next);
+        if state.revision > 0 && *next != state.applied {
+            let account = next.account.clone();
+            self.execute(lock, &account, &mut state, &[Step::Record { next, differences: Vec::new() }]).await?;
+        }
+        Ok(state.applied)
     }
 
     /// Returns what is still draining.

@@ -1,17 +1,25 @@
 //! The commands that look at both systems, and change them.
 
+mod dead_letters;
 mod finish;
 mod migration;
+mod next_step;
 mod parked;
 mod prepare;
+mod promote;
 mod rollback;
 mod status;
+mod transfer;
 mod verify;
+mod wave;
 
-pub use finish::Leftovers;
-pub use migration::Migration;
+pub use dead_letters::DeadLetterQueue;
+pub use finish::{Finishing, Leftovers};
+pub use migration::{Author, Migration};
 pub use parked::{ParkedEntry, Replayed};
 pub use prepare::{Prepared, Scope};
-pub use rollback::Returned;
-pub use status::{QueueStatus, Status};
+pub use promote::{Footing, Promoter, Standing, Standings};
+pub use rollback::{DeadLetters, Returned};
+pub use status::{Publishing, QueueStatus, Status};
 pub use verify::{Mismatch, Outcome};
+pub use wave::Wave;

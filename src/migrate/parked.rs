@@ -9,7 +9,7 @@ use crate::{
     envelope::{Envelope, Identity, Parked, Room, returned},
     flow::Ack,
     mapping::{Paths, Side, Stage},
-    message::{Field, Message, Property, Raw, Value},
+    message::{Message, Raw, Value},
     plan::{Applied, Op},
     problem::one_line,
     rabbitmq::{Lock, Publisher},
@@ -49,15 +49,13 @@ impl Item {
         let Parked { reason, source, to, original } = self.parked.clone();
         let (blank, text) = (Message::default(), |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned());
         let message = self.message.as_ref().unwrap_or(&blank);
-        let message_id =
-            if let Some(Field::Text(id)) = message.property(Property::MessageId) { Some(text(id)) } else { None };
         ParkedEntry {
             reason,
             source,
             to,
             exchange: text(&message.exchange),
             routing_key: text(&message.routing_key),
-            message_id,
+            message_id: message.id_as_text(),
             bytes: original.body.len(),
         }
     }

@@ -6,10 +6,10 @@ use anyhow::ensure;
 
 use super::migration::Migration;
 use crate::{
-    bridge,
+    bridge::{self, Polled},
     change::{PAUSE, for_each},
-    mapping::{Layout, Producers, Stage},
-    plan::{self, Applied, Finding, Plan, Reach, Refused, Resources, Seen, Snapshot, Sought, Wanted},
+    mapping::{Layout, Producers, Queue, Stage},
+    plan::{self, Applied, Finding, Moves, Plan, Reach, Refused, Resources, Seen, Snapshot, Sought, Wanted},
     problem::Problem,
     rabbitmq::{Lock, REPORT_LAG},
     topology::{Topology, is_ours},
@@ -21,8 +21,8 @@ pub enum Scope<'a> {
     Everything,
     /// Only what has never been applied, so that a stale mapping undoes nothing.
     Additions,
-    /// Additions, and these of the mapping's queues as it has them, but at this stage.
-    Move(&'a [String], Stage),
+    /// Additions, and these of the mapping's queues as it has them, but at these stages.
+    Move(&'a Moves),
 }
 
 /// A plan, with the state that it starts from.
@@ -65,15 +65,18 @@ impl Migration {
             let remedy = "use those credentials and that region, or first move every queue back to rabbitmq";
             return Err(Refused::error("aws", format!("messages flow to {was}, and this is {now}"), remedy));
         }
-        let layout = self.layout_for(scope, &applied.layout)?;
+        let (layout, held) = self.layout_for(scope, applied)?;
         let advancing =
             layout.queues.iter().filter(|(name, queue)| queue.stage > applied.stage(name).max(Stage::Mirror));
         let advancing: Vec<_> = advancing.map(|(name, _)| name).collect();
         let hands_over = advancing
             .iter()
             .any(|name| layout.queues[*name].stage == Stage::Sqs && topology.queues.contains_key(*name));
-        let gateways = if hands_over { bridge::listen(&self.broker).await?.len() } else { 0 };
-        let topology = self.once_current(topology, applied, advancing, scope).await?;
+        let needs_verdict = !self.author.forces && advancing.iter().any(|name| applied.stage(name) > Stage::Mirror);
+        let listen =
+            async { if hands_over || needs_verdict { bridge::listen(&self.broker).await } else { Ok(Vec::new()) } };
+        let (reports, topology) = tokio::try_join!(listen, self.once_current(topology, applied, advancing, scope))?;
+        let judgements = if needs_verdict { Polled::among(&reports).judgements(applied) } else { Default::default() };
         let dead_taps = self.dead_taps(applied, &topology).await?;
 
         let mut resources = Resources::of(&layout, &[]);
@@ -81,12 +84,22 @@ impl Migration {
         let sought = Sought::for_plan(&resources, applied);
         self.progress.begin("Reading AWS", sought.count());
         let found = self.aws.find(&account, &sought, &|| self.progress.step()).await?;
-        let reach = match scope {
-            Scope::Everything => Reach::Everything,
-            Scope::Additions => Reach::Additions,
-            Scope::Move(..) => Reach::SomeQueues,
+        let (reach, moves) = match scope {
+            Scope::Everything => (Reach::Everything, &Moves::new()),
+            Scope::Additions => (Reach::Additions, &Moves::new()),
+            Scope::Move(moves) => (Reach::SomeQueues, moves),
         };
-        let (mirror_bound, provision) = (self.mapping.gateway.mirror, self.mapping.aws.provision);
+        let wanted = Wanted {
+            layout: &layout,
+            resources: &resources,
+            mirror_bound: self.mapping.gateway.mirror,
+            provision: self.mapping.aws.provision,
+            reach,
+            moves,
+            held: &held,
+            by: &self.author.name,
+            why: &self.author.why(),
+        };
         let seen = Seen {
             names: &self.broker.names,
             state: &state,
@@ -94,14 +107,12 @@ impl Migration {
             dead_taps: &dead_taps,
             account: &account,
             found: &found,
-            gateways,
+            gateways: reports.len(),
+            judgements: &judgements,
             filter_delay: self.aws.delays(&account).filter.as_secs(),
             now: crate::unix_time(),
         };
-        Ok(Prepared {
-            plan: Plan::new(&Wanted { layout: &layout, resources: &resources, mirror_bound, provision, reach }, &seen),
-            state,
-        })
+        Ok(Prepared { plan: Plan::new(&wanted, &seen), state })
     }
 
     pub(super) async fn dead_taps(&self, applied: &Applied, topology: &Topology) -> anyhow::Result<BTreeSet<String>> {
@@ -122,7 +133,7 @@ impl Migration {
     ) -> anyhow::Result<Topology> {
         let deadline = Instant::now() + REPORT_LAG;
         queues.retain(|name| topology.queues.get(*name).is_some_and(|queue| !queue.exclusive));
-        let named = if let Scope::Move(named, _) = scope { named } else { &[] };
+        let named = if let Scope::Move(moves) = scope { Vec::from_iter(moves.keys()) } else { Vec::new() };
         let judged: BTreeSet<_> = queues.iter().copied().chain(named).cloned().collect();
         loop {
             let counts = for_each(queues.clone(), |name| self.broker.admin.consumers_if_allowed(name)).await?;
@@ -141,7 +152,8 @@ impl Migration {
                 };
                 let Some((name, _)) = differing.iter().find(unlisted) else { return Ok(topology) };
                 let remedy = "try again, and check that the management plugin collects statistics";
-                return Err(Refused::error(name, "it has consumers that the management API does not list", remedy));
+                let text = "it has consumers that the management API does not list";
+                return Err(Refused(vec![Finding::new(name, text, remedy).passing()]).into());
             }
             queues = differing.into_iter().map(|(name, _)| name).collect();
             tokio::time::sleep(PAUSE).await;
@@ -149,23 +161,23 @@ impl Migration {
         }
     }
 
-    fn layout_for(&self, scope: Scope, applied: &Layout) -> anyhow::Result<Layout> {
+    /// The layout to apply, and the held queues that it leaves where they are.
+    fn layout_for(&self, scope: Scope, applied: &Applied) -> anyhow::Result<(Layout, Vec<Finding>)> {
         let mapped = &self.mapping.layout;
         let mut layout =
-            if matches!(scope, Scope::Everything) { mapped.clone() } else { plan::extended(applied, mapped) };
-        if let Scope::Move(queues, stage) = scope {
-            for name in queues {
-                let queue = &mapped.queues[name];
-                layout.queues.insert(name.clone(), crate::mapping::Queue { stage, ..queue.clone() });
+            if matches!(scope, Scope::Everything) { mapped.clone() } else { plan::extended(&applied.layout, mapped) };
+        let held = plan::keep_held(&mut layout, applied);
+        if let Scope::Move(moves) = scope {
+            for (name, asked) in moves {
+                layout.queues.insert(name.clone(), Queue { stage: asked.stage, ..mapped.queues[name].clone() });
             }
+            let goes_back = moves.values().any(|asked| asked.stage < Stage::FULL);
             // Going back must not get past producers that only the mapping, so far, calls native.
-            let native = mapped
-                .exchanges
-                .iter()
-                .filter(|(_, exchange)| exchange.producers == Producers::Native && stage < Stage::FULL);
+            let native =
+                mapped.exchanges.iter().filter(|(_, exchange)| exchange.producers == Producers::Native && goes_back);
             layout.exchanges.extend(native.map(|(name, exchange)| (name.clone(), exchange.clone())));
         }
         layout.validate().map_err(|(about, problem)| Refused(vec![Finding::of(&about, problem)]))?;
-        Ok(layout)
+        Ok((layout, held))
     }
 }

@@ -1,40 +1,80 @@
-//! Returns a queue's unconsumed SQS messages to RabbitMQ, once its stage is `rabbitmq` again.
+//! Returns queues' unconsumed SQS messages to RabbitMQ, once their stage is `rabbitmq` again.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
+use futures_util::{StreamExt, stream};
 use serde::Serialize;
+use tokio_util::sync::CancellationToken;
 
-use super::migration::Migration;
+use super::{
+    migration::Migration,
+    transfer::{Effort, Transfer},
+};
 use crate::{
-    bridge::{self, Pump, Report},
-    change::for_each,
+    bridge::{self, Destination, Pump, Report},
+    consumer::Depth,
     envelope::returned,
-    mapping::{ExchangeKind, Side},
+    mapping::{ExchangeKind, Side, Stage},
     plan::{Applied, Bind, Finding, Op, Refused, Snapshot},
     problem::one_line,
     rabbitmq::Publisher,
-    topology::shell_quote,
+    topology::{Topology, shell_quote},
 };
 
 /// How long replicas get to notice a new state and drain.
 const REPLICA_WAIT: Duration = Duration::from_secs(60);
-const POLL: Duration = Duration::from_secs(1);
-const READERS: usize = 16;
+/// Most of a queue's time goes on waiting to be sure that it is empty.
+const QUEUES_AT_ONCE: usize = 64;
+
+/// Which of a queue's dead letters go back with its messages.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DeadLetters {
+    None,
+    /// Those sent after this time, in seconds since 1970.
+    Since(u64),
+    All,
+}
 
 #[derive(Debug, Default, Serialize)]
 pub struct Returned {
     pub returned: usize,
     /// What is left. The rollback is complete when this is empty.
     pub incomplete: Vec<Finding>,
+    /// Those that stay in the dead-letter queue.
     pub dead_letters: u64,
 }
 
+fn left(queue: &str, text: String, first: &str) -> Finding {
+    Finding::new(queue, text, format!("{first}run `hopgate rollback {}` again", shell_quote(queue)))
+}
+
 impl Migration {
-    /// The messages that wait in SQS. It refuses if returning them could push others out of the queue.
-    pub async fn check_room(&self, applied: &Applied, name: &str) -> anyhow::Result<u64> {
-        let depth =
-            self.aws.depth(&applied.account, &applied.layout.queue_name(name, Side::Live)).await?.unwrap_or_default();
-        let (waiting, topology) = (depth.visible + depth.held, self.broker.management.topology().await?);
+    /// The messages that would come back. It refuses if they could push others out of the queue.
+    pub async fn check_room(
+        &self,
+        applied: &Applied,
+        topology: &Topology,
+        name: &str,
+        dead_letters: DeadLetters,
+    ) -> anyhow::Result<u64> {
+        let [queue, dead_letter_queue] = applied.layout.queue_names(name, Side::Live);
+        let mut waiting = self.aws.depth(&applied.account, &queue).await?.unwrap_or_default().total();
+        if dead_letters != DeadLetters::None {
+            waiting += self.aws.depth(&applied.account, &dead_letter_queue).await?.unwrap_or_default().total();
+        }
+        self.require_room(applied, topology, name, waiting).await
+    }
+
+    pub(super) async fn require_room(
+        &self,
+        applied: &Applied,
+        topology: &Topology,
+        name: &str,
+        waiting: u64,
+    ) -> anyhow::Result<u64> {
         let ready = self.broker.admin.counts(name).await?.unwrap_or_default().ready;
         let Some(queue) = topology.queues.get(name) else {
             return Err(Refused::error(
@@ -69,109 +109,139 @@ impl Migration {
         Ok(exchange)
     }
 
-    pub async fn return_messages(&self, name: &str) -> anyhow::Result<Returned> {
+    /// A queue whose return fails does not stop the others. For as long as `patience`, it waits for the
+    /// messages that a consumer holds.
+    pub async fn return_messages(
+        &self,
+        queues: &BTreeMap<String, DeadLetters>,
+        patience: Duration,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<BTreeMap<String, Returned>> {
         let state = self.broker.store().load().await?;
-        let account = &state.applied.account;
-        let [queue, dead_letters] = state.applied.layout.queue_names(name, Side::Live);
-        let (mut result, again) = (Returned::default(), format!("run `hopgate rollback {}` again", shell_quote(name)));
-        let mut left =
-            |text: String, first: &str| result.incomplete.push(Finding::new(name, text, format!("{first}{again}")));
-        for tap in state.applied.taps.iter().filter(|tap| tap.side == Side::Live && tap.serves(name)) {
-            left(format!("the old tap {} still holds messages", tap.name), "let a gateway drain it, and ");
-        }
-        if !self.await_replicas(name, &state).await? {
-            left("a replica is still taking from it".into(), "see that it can reach the management API, and ");
-            return Ok(result);
-        }
-        // Again, since the old taps have drained into SQS meanwhile.
-        self.check_room(&state.applied, name).await?;
-
-        self.progress.begin("Returning messages from SQS", 0);
-        let (publisher, exchange) = (Publisher::new(&self.broker.connector, "rollback"), self.way_back(name).await?);
-        let pump = Pump {
-            aws: &self.aws,
-            account,
-            publisher: &publisher,
-            queue: &queue,
-            exchange: &exchange,
-            prepare: returned::wrap,
-            mandatory: true,
-        };
-        let read = async |_| {
-            let (mut moved, mut stuck) = (0, Vec::new());
-            loop {
-                let pumped = pump.once(POLL).await?;
-                (0..pumped.moved).for_each(|_| self.progress.step());
-                moved += pumped.moved;
-                stuck.extend(pumped.stuck);
-                if pumped.received == 0 {
-                    return anyhow::Ok((moved, stuck));
-                }
-            }
-        };
-        // A poll can be falsely empty, the counts lag, and SNS may still deliver. So the queue is empty
+        let still_taken = self.await_replicas(queues.keys().collect(), &state, stop).await?;
+        let (topology, publisher) =
+            (self.broker.management.topology().await?, Publisher::new(&self.broker.connector, "rollback"));
+        self.progress.begin("Returning messages from SQS, until it has stayed empty", 0);
+        // A poll can be falsely empty, the counts lag, and SNS may still deliver. So a queue is empty
         // only once nothing has come for as long as that can last.
-        let (mut moved, mut stuck, mut quiet_since) = (0, Vec::new(), Instant::now());
-        let (settle, mut readers) = (self.aws.delays(account).settle, READERS);
-        loop {
-            let (counts, failures): (Vec<usize>, Vec<_>) = for_each(0..readers, &read).await?.into_iter().unzip();
-            let count: usize = counts.into_iter().sum();
-            // Those that are stuck show again after a while, and must not be counted twice.
-            stuck.extend(failures.into_iter().flatten().filter(|_| readers == READERS));
-            if readers == READERS && !settle.is_zero() {
-                self.progress.begin("Making sure that SQS is empty", 0);
+        let (applied, mut effort) = (&state.applied, Effort::among(queues.len()));
+        effort.quiet = self.aws.delays(&applied.account).settle;
+        let returner = Returner { migration: self, applied, publisher, effort, patience, stop };
+        let one = async |(name, dead_letters): (&String, &DeadLetters)| {
+            let mut result = Returned::default();
+            for tap in applied.taps.iter().filter(|tap| tap.side == Side::Live && tap.serves(name)) {
+                let text = format!("the old tap {} still holds messages", tap.name);
+                result.incomplete.push(left(name, text, "let a gateway drain it, and ").passing());
             }
-            (moved, readers) = (moved + count, 1);
-            if count > 0 {
-                quiet_since = Instant::now();
+            let work = async {
+                if applied.stage(name) > Stage::Mirror {
+                    anyhow::bail!(Refused(vec![Finding::new(name, "another command has moved it forwards again", "")]));
+                }
+                if still_taken.contains(&name) {
+                    let first = "see that it can reach the management API, and ";
+                    anyhow::bail!(Refused(vec![
+                        left(name, "a replica is still taking from it".into(), first).passing()
+                    ]));
+                }
+                // Again, since the old taps have drained into SQS meanwhile.
+                self.check_room(applied, &topology, name, *dead_letters).await?;
+                returner.run(name, *dead_letters, &mut result).await
+            };
+            match work.await.map_err(anyhow::Error::downcast) {
+                Ok(()) => {}
+                Err(Ok(Refused(refusals))) => result.incomplete.extend(refusals),
+                Err(Err(error)) => result.incomplete.push(left(name, one_line(&error), "").passing()),
             }
-            if quiet_since.elapsed() >= settle {
-                break;
-            }
-        }
-        self.broker.admin.perform(&Op::DeleteExchange(exchange.clone())).await?;
-
-        if let Some(why) = stuck.first() {
-            left(
-                format!(
-                    "{} messages cannot be published to RabbitMQ, and stay in {queue}: {}",
-                    stuck.len(),
-                    one_line(why)
-                ),
-                "consume them there, and ",
-            );
-        }
-        let depth = self.aws.depth(account, &queue).await?.unwrap_or_default();
-        let others = (depth.held + depth.visible).saturating_sub(stuck.len() as u64);
-        if others > 0 {
-            left(
-                format!(
-                    "SQS counts {others} more messages in {queue}, of which a consumer holds {}",
-                    depth.held.min(others)
-                ),
-                "stop the SQS consumers, wait a minute, and ",
-            );
-        }
-        let dead_letters = self.aws.depth(account, &dead_letters).await?.unwrap_or_default().visible;
-        Ok(Returned { returned: moved, dead_letters, ..result })
+            (name.clone(), result)
+        };
+        Ok(stream::iter(queues).map(&one).buffer_unordered(QUEUES_AT_ONCE).collect().await)
     }
 
-    /// Whether every replica has seen the revision, and has stopped sending to the queue.
-    async fn await_replicas(&self, queue: &str, state: &Snapshot) -> anyhow::Result<bool> {
+    /// Waits until every replica has seen these queues go back, and has stopped sending to them. Returns
+    /// those for which that did not happen.
+    async fn await_replicas<'q>(
+        &self,
+        mut queues: Vec<&'q String>,
+        state: &Snapshot,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<Vec<&'q String>> {
         self.progress.begin("Waiting for the replicas", 0);
         let deadline = Instant::now() + REPLICA_WAIT;
         // A tap that the state still has is reported by itself.
         let is_in_state = |name: &String| state.applied.taps.iter().any(|tap| tap.name == *name);
-        let has_stopped = |report: &Report| {
+        let has_stopped = |report: &Report, queue: &String| {
             let mut routes = report.routes.iter().filter(|route| !is_in_state(&route.queue));
             report.revision >= state.revision
-                && !routes.any(|route| route.members.iter().any(|member| member.queue == queue))
+                && !routes.any(|route| route.members.iter().any(|member| member.queue == *queue))
         };
-        while Instant::now() < deadline {
-            if bridge::listen(&self.broker).await?.iter().all(has_stopped) {
-                return Ok(true);
-            }
+        while !queues.is_empty() && Instant::now() < deadline && !stop.is_cancelled() {
+            let reports = bridge::listen(&self.broker).await?;
+            queues.retain(|queue| !reports.iter().all(|report| has_stopped(report, queue)));
         }
-        Ok(false)
+        Ok(queues)
+    }
+}
+
+struct Returner<'a> {
+    migration: &'a Migration,
+    applied: &'a Applied,
+    publisher: Publisher,
+    effort: Effort,
+    patience: Duration,
+    stop: &'a CancellationToken,
+}
+
+impl Returner<'_> {
+    /// `result` counts what was returned even if this fails.
+    async fn run(&self, name: &str, dead_letters: DeadLetters, result: &mut Returned) -> anyhow::Result<()> {
+        let &Self { migration, applied, ref publisher, effort, patience, stop } = self;
+        let (aws, account, exchange) = (&*migration.aws, &applied.account, migration.way_back(name).await?);
+        let [queue, dead_letter_queue] = &applied.layout.queue_names(name, Side::Live);
+        let to = &Destination::Exchange { publisher, name: &exchange, prepare: returned::wrap, mandatory: true };
+        let transfer =
+            |queue, since: u64| Transfer::new(Pump { aws, account, queue, to, sent_within: since * 1000..u64::MAX });
+        let mut transfers = vec![transfer(queue, 0)];
+        match dead_letters {
+            DeadLetters::None => {}
+            DeadLetters::Since(time) => transfers.push(transfer(dead_letter_queue, time)),
+            DeadLetters::All => transfers.push(transfer(dead_letter_queue, 0)),
+        }
+        let others =
+            |depth: Depth| depth.total().saturating_sub(transfers[0].stuck().map_or(0, |(count, _)| count as u64));
+        let work = async {
+            migration.transfer(&transfers, effort, stop).await?;
+            let (mut depth, deadline) =
+                (aws.depth(account, queue).await?.unwrap_or_default(), Instant::now() + patience);
+            while others(depth) > 0 && Instant::now() < deadline && !stop.is_cancelled() {
+                migration.transfer(&transfers[..1], Effort::CONTEST, stop).await?;
+                depth = aws.depth(account, queue).await?.unwrap_or_default();
+            }
+            // The last messages to leave the queue may have become dead letters.
+            migration.transfer(&transfers[1..], Effort::among(usize::MAX), stop).await?;
+            anyhow::Ok(depth)
+        };
+        let depth = work.await;
+        result.returned = transfers.iter().map(Transfer::moved).sum();
+        let depth = depth?;
+        migration.broker.admin.perform(&Op::DeleteExchange(exchange.clone())).await?;
+
+        for (transfer, queue) in transfers.iter().zip([queue, dead_letter_queue]) {
+            result.incomplete.extend(transfer.stuck().map(|(count, why)| {
+                let text = format!("{count} messages cannot be published to RabbitMQ, and stay in {queue}: {why}");
+                left(name, text, "consume them there, and ")
+            }));
+        }
+        let others = others(depth);
+        if stop.is_cancelled() {
+            result.incomplete.push(left(name, "the command was interrupted".into(), ""));
+        } else if others > 0 {
+            let text = format!(
+                "SQS counts {others} more messages in {queue}, of which a consumer holds {}",
+                depth.held.min(others)
+            );
+            result.incomplete.push(left(name, text, "stop the SQS consumers, wait a minute, and ").passing());
+        }
+        result.dead_letters = aws.depth(account, dead_letter_queue).await?.unwrap_or_default().total();
+        Ok(())
     }
 }

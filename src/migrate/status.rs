@@ -1,21 +1,21 @@
 //! The whole migration at one moment. `status` and the board both show this.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     sync::OnceLock,
     time::Duration,
 };
 
 use serde::Serialize;
 
-use super::migration::Migration;
+use super::{migration::Migration, next_step::next_step};
 use crate::{
-    aws::Depth,
-    bridge::{self, Report, RouteReport},
+    bridge::{self, Polled, Report, RouteReport},
     change::for_each,
+    consumer::{Counts, Depth, Judgement, Verdict},
     flow::BreakerState,
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Account, Applied, Finding, Snapshot, Urgency, drift, rebound, repairs, untakeable},
+    plan::{Account, Applied, Finding, Hold, Sighting, Sightings, Snapshot, Urgency, drift, rebound, repairs},
     problem::one_line,
     topology::{Topology, is_ours, shell_quote},
 };
@@ -35,6 +35,34 @@ pub struct Status {
     pub queues: Vec<QueueStatus>,
 }
 
+impl Status {
+    pub fn needs_attention(&self) -> bool {
+        self.parked > 0 || !self.problems.is_empty() || self.queues.iter().any(|queue| !queue.warnings.is_empty())
+    }
+}
+
+/// What producers publish over AMQP.
+#[derive(Debug, Serialize)]
+pub struct Publishing {
+    /// Messages a second.
+    pub rate: f64,
+    /// Unknown if no gateway has seen it happen.
+    pub last_seen: Option<String>,
+    /// Since when nothing is known to have been published.
+    pub quiet_since: Option<String>,
+}
+
+impl Publishing {
+    fn new(rate: f64, sighting: Option<&Sighting>) -> Self {
+        let time = |sighting: &Sighting| crate::utc(sighting.quiet_since);
+        Self {
+            rate,
+            last_seen: sighting.filter(|sighting| sighting.was_seen).map(time),
+            quiet_since: sighting.filter(|_| rate == 0.0).map(time),
+        }
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct ExchangeStatus {
     pub name: String,
@@ -46,12 +74,26 @@ pub struct ExchangeStatus {
     pub backlog: u64,
     pub may_go_native: bool,
     pub why_not: Option<String>,
+    pub publishing: Publishing,
 }
 
 #[derive(Debug, Serialize)]
 pub struct QueueStatus {
     pub name: String,
+    pub team: Option<String>,
     pub stage: Stage,
+    /// On the consumer of the SQS queue that gets its traffic. It needs a running gateway.
+    pub verdict: Option<Verdict>,
+    pub evidence: Option<String>,
+    /// Whether its take leaves the messages to the old consumers because of that.
+    pub stepped_back: bool,
+    pub hold: Option<Hold>,
+    /// The goal of a promotion that has not ended.
+    pub promoting_to: Option<Stage>,
+    /// At `rabbitmq` or `mirror`, what an earlier stage left in the live SQS queue and its dead-letter queue.
+    pub left_in_sqs: Option<Counts>,
+    /// For a work queue.
+    pub publishing: Option<Publishing>,
     pub exchanges: Vec<String>,
     /// The per cent of its messages that go to SQS, while any flow.
     pub share: Option<f64>,
@@ -75,94 +117,118 @@ pub struct QueueStatus {
     pub next: String,
 }
 
-/// The queue that gets the traffic of this stage, and its dead-letter queue.
-fn sqs_names(applied: &Applied, name: &str) -> [String; 2] {
-    applied.layout.queue_names(name, if applied.stage(name) == Stage::Mirror { Side::Mirror } else { Side::Live })
-}
-
-fn unread(depth: &Depth) -> bool {
-    depth.visible > 0 && depth.held == 0
+impl QueueStatus {
+    /// Adds what SQS counts, and what the gateways have made of that.
+    fn with_sqs(mut self, applied: &Applied, counts: &HashMap<String, Counts>, judgement: Option<&Judgement>) -> Self {
+        let (name, is_live) = (&self.name, self.stage > Stage::Mirror);
+        let counts_of = |side| counts.get(&applied.layout.queue_name(name, side)).copied();
+        let side = if self.stage == Stage::Mirror { Side::Mirror } else { Side::Live };
+        self.sqs_queue = applied.layout.queue_name(name, side);
+        (self.sqs_depth, self.dead_letters) = counts_of(side).map(|counts| (counts.depth, counts.dead_letters)).unzip();
+        self.left_in_sqs = counts_of(Side::Live).filter(|counts| !is_live && *counts != Counts::default());
+        if let Some(Counts { depth, dead_letters }) = self.left_in_sqs {
+            let flag = if dead_letters > 0 { " --include-dlq" } else { "" };
+            self.warnings.push(format!(
+                "an earlier stage left {} messages and {dead_letters} dead letters in SQS: hopgate rollback {}{flag}",
+                depth.total(),
+                shell_quote(name)
+            ));
+        } else if let Some(count @ 1..) = self.dead_letters.filter(|_| is_live) {
+            self.warnings.push(format!("it has {count} dead letters: hopgate dlq list {}", shell_quote(name)));
+        }
+        if let Some(Judgement { verdict, evidence, .. }) = judgement {
+            // Nobody need be reading a mirror.
+            let is_bad =
+                if is_live { verdict.is_broken() || *verdict == Verdict::Behind } else { *verdict == Verdict::Failing };
+            self.warnings.extend(is_bad.then(|| format!("its SQS consumer is {verdict}: {evidence}")));
+            (self.verdict, self.evidence) = (Some(*verdict), Some(evidence.clone()));
+        }
+        self
+    }
 }
 
 impl Migration {
-    /// With `thorough`, it also compares the mapping with what is applied, and reads parked messages to
-    /// count them by queue. The board does neither: its mapping is as old as the process.
-    pub async fn status(&self, thorough: bool) -> anyhow::Result<Status> {
+    /// With `thorough`, it also asks SQS itself, compares the mapping with what is applied, and reads parked
+    /// messages to count them by queue. The board does none of that: its mapping is as old as the process.
+    pub async fn status(&self, only: Option<&BTreeSet<String>>, thorough: bool) -> anyhow::Result<Status> {
         let (topology, state) = self.broker.survey().await?;
         let (applied, aws_problem) = (&state.applied, OnceLock::new());
-        let moved = applied
-            .layout
-            .queues
-            .keys()
-            .filter(|name| applied.stage(name) > Stage::RabbitMq || applied.record(name).rollbacks > 0);
-        let (depths, reports) = tokio::try_join!(
-            self.depths(&applied.account, moved.flat_map(|name| sqs_names(applied, name)), &aws_problem),
-            bridge::listen(&self.broker)
-        )?;
-        let live = applied
-            .layout
-            .queues
-            .keys()
-            .filter(|name| applied.stage(name) > Stage::Mirror)
-            .map(|name| applied.layout.queue_name(name, Side::Live));
-        let later = self
-            .depths(&applied.account, live.filter(|name| depths.get(name).is_some_and(unread)), &aws_problem)
-            .await?;
+        let names =
+            Vec::from_iter(applied.layout.queues.keys().filter(|name| only.is_none_or(|only| only.contains(*name))));
+        let in_use = names
+            .iter()
+            .flat_map(|name| applied.sides_in_use(name).into_iter().map(|side| applied.layout.queue_names(name, side)));
+        let in_use: Vec<_> = in_use.collect();
+        let asked = if thorough { &in_use[..] } else { &[] };
+        let (mut counts, reports) =
+            tokio::try_join!(self.counts(&applied.account, asked, &aws_problem), bridge::listen(&self.broker))?;
+        let polled = Polled::among(&reports);
+        if !thorough {
+            let fresh = polled.looks.iter().filter(|(_, look)| look.is_fresh);
+            counts = fresh.map(|(name, look)| (name.clone(), look.counts)).collect();
+        }
         let (parked, entries) = self.parked(if thorough { PARKED_PEEK } else { 0 }).await?;
-
         let dead_taps = if thorough { self.dead_taps(applied, &topology).await? } else { Default::default() };
 
         let mut routes: HashMap<&str, Vec<&RouteReport>> = HashMap::new();
         for route in reports.iter().flat_map(|report| &report.routes) {
             route.members.iter().for_each(|member| routes.entry(&member.queue).or_default().push(route));
         }
-        let paths = Paths::new(&applied.layout);
-        let queues = applied.layout.queues.keys().map(|name| {
-            let mut queue =
-                queue_status(name, &paths, &state, &topology, routes.get(name.as_str()).map_or(&[], Vec::as_slice));
-            let [sqs_queue, dead_letters] = sqs_names(applied, name);
-            queue.sqs_depth = depths.get(&sqs_queue).copied();
-            queue.dead_letters = depths.get(&dead_letters).map(|depth| depth.visible);
-            queue.parked = thorough.then(|| entries.iter().filter(|entry| entry.to.contains(name)).count());
-            if later.get(&sqs_queue).is_some_and(|depth| unread(depth) && depth.visible >= depths[&sqs_queue].visible) {
-                queue.warnings.push(format!("{sqs_queue} only grows: no SQS consumer seems to be reading it"));
-            }
-            QueueStatus { sqs_queue, ..queue }
+        let (paths, judgements) = (Paths::new(&applied.layout), polled.judgements(applied));
+        let sightings =
+            Sightings::new(&applied.layout, &topology, &[&polled.sightings, &applied.sightings], crate::unix_time());
+        let queues = names.iter().map(|&name| {
+            let (routes, judgement) = (routes.get(name.as_str()).map_or(&[][..], Vec::as_slice), judgements.get(name));
+            let real = topology.queues.get(name).filter(|_| applied.layout.queues[name].bindings.is_empty());
+            let publishing =
+                real.map(|real| Publishing::new(real.message_stats.publish_details.rate, sightings.queues.get(name)));
+            let parked = thorough.then(|| entries.iter().filter(|entry| entry.to.contains(name)).count());
+            let next = next_step(name, &paths, &state, &topology, judgement.map(|judgement| judgement.verdict));
+            QueueStatus { publishing, parked, next, ..queue_status(name, &paths, &state, &topology, routes) }
+                .with_sqs(applied, &counts, judgement)
         });
+        let queues: Vec<_> = queues.collect();
+        let mut exchanges = exchange_statuses(&paths, applied, &topology, &sightings);
+        exchanges
+            .retain(|exchange| only.is_none() || queues.iter().any(|queue| queue.exchanges.contains(&exchange.name)));
         Ok(Status {
             vhost: topology.vhost.clone(),
             revision: state.revision,
-            queues: queues.collect(),
-            exchanges: exchange_statuses(&paths, applied, &topology),
+            queues,
+            exchanges,
             problems: self
                 .problems(&state, &topology, &reports, thorough)
                 .into_iter()
                 .chain(dead_taps.iter().map(|tap| format!("the tap {tap} does not answer: see `hopgate plan`")))
-                .chain(aws_problem.into_inner())
+                .chain(aws_problem.into_inner().or(polled.failure))
                 .collect(),
             replicas: reports.into_iter().map(|report| report.replica).collect(),
             parked,
         })
     }
 
-    /// After one failure it asks no more.
-    async fn depths(
+    /// By SQS queue, for each of these and its dead-letter queue. After one failure it asks no more.
+    async fn counts(
         &self,
         account: &Account,
-        queues: impl Iterator<Item = String>,
+        pairs: &[[String; 2]],
         problem: &OnceLock<String>,
-    ) -> anyhow::Result<HashMap<String, Depth>> {
+    ) -> anyhow::Result<HashMap<String, Counts>> {
         let depth = async |name: String| {
             if problem.get().is_none() {
                 match tokio::time::timeout(AWS_PATIENCE, self.aws.depth(account, &name)).await {
-                    Ok(Ok(depth)) => return Ok(depth.map(|depth| (name, depth))),
+                    Ok(Ok(depth)) => return Ok(depth),
                     Ok(Err(failure)) => _ = problem.set(one_line(&failure)),
                     Err(_) => _ = problem.set("SQS did not answer, so its depths are unknown".into()),
                 }
             }
             anyhow::Ok(None)
         };
-        Ok(for_each(queues, &depth).await?.into_iter().flatten().collect())
+        let depths = for_each(pairs.concat(), &depth).await?;
+        let counts = pairs.iter().zip(depths.chunks(2)).filter_map(|([name, _], depths)| {
+            Some((name.clone(), Counts { depth: depths[0]?, dead_letters: depths[1].unwrap_or_default().total() }))
+        });
+        Ok(counts.collect())
     }
 
     fn problems(&self, state: &Snapshot, topology: &Topology, reports: &[Report], thorough: bool) -> Vec<String> {
@@ -220,8 +286,10 @@ fn queue_status(
         Stage::Sqs if sqs_rate > 0.0 => Some(100.0),
         _ => None,
     };
-    let rebound_bindings = rebound(&state.applied, topology, name).len();
+    let (rebound_bindings, record) = (rebound(&state.applied, topology, name).len(), state.applied.record(name));
+    let stepped_back = routes.iter().any(|route| route.health.has_stepped_back);
     let flags = [
+        (stepped_back, "hopgate has stepped back from its SQS consumer, and the old consumers get all but a trickle"),
         (
             rebound_bindings > 0,
             "an application has bound the old queue again, so messages repeat: stop it, and run `hopgate apply`",
@@ -243,8 +311,17 @@ fn queue_status(
     warnings.dedup();
     warnings.extend(state.traffic(name).map(|traffic| traffic.description().into()));
     warnings.extend(flags.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()));
+    warnings.extend(record.hold.iter().map(|hold| format!("it is held: {}", hold.description())));
     QueueStatus {
         name: name.into(),
+        team: queue.team.clone(),
+        verdict: None,
+        evidence: None,
+        stepped_back,
+        hold: record.hold,
+        promoting_to: record.promotion.map(|promotion| promotion.to),
+        left_in_sqs: None,
+        publishing: None,
         stage: queue.stage,
         exchanges: paths.layout.rules(&queue.bindings).into_keys().map(Into::into).collect(),
         share,
@@ -260,56 +337,16 @@ fn queue_status(
         rebound_bindings,
         rebound_messages: routes.iter().map(|route| route.rebound).sum(),
         warnings,
-        next: next_step(name, paths, state, topology),
+        next: String::new(),
     }
 }
 
-fn next_step(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) -> String {
-    let queue = &paths.layout.queues[name];
-    let cutover = |stage: &str| format!("hopgate cutover {} {stage}", shell_quote(name));
-    let Some(real) = topology.queues.get(name) else {
-        return match queue.stage {
-            _ if paths.may_be_deleted(name) => "done".into(),
-            Stage::RabbitMq => cutover("sqs"),
-            _ => "missing from the broker".into(),
-        };
-    };
-    let once_stopped = |stage| {
-        if topology.old_consumer_count(name) == 0 {
-            cutover(stage)
-        } else {
-            format!("stop the old consumers, then: {}", cutover(stage))
-        }
-    };
-    let whole = paths.layout.order(queue).is_some() || topology.settings(real).single_active_consumer();
-    let lasting = real.kind() != "stream" && !real.auto_delete && !real.exclusive;
-    match queue.stage {
-        Stage::RabbitMq | Stage::Mirror if !lasting => "stays in RabbitMQ".into(),
-        Stage::RabbitMq | Stage::Mirror if !queue.consumed && topology.looks_like_wait_queue(real) => {
-            "stays, as a wait queue".into()
-        }
-        Stage::Sqs if queue.bindings.is_empty() => "move its producers to SQS".into(),
-        Stage::RabbitMq if !queue.bindings.is_empty() && paths.untappable(queue).is_none() => cutover("mirror"),
-        Stage::RabbitMq | Stage::Mirror if untakeable(topology, real, &[]).is_some() => {
-            format!("see why it cannot be taken from: {}", cutover("100%"))
-        }
-        Stage::RabbitMq | Stage::Mirror if whole => once_stopped("100%"),
-        Stage::RabbitMq | Stage::Mirror => cutover("5%"),
-        Stage::Share(..25) => cutover("25%"),
-        Stage::Share(..100) => cutover("100%"),
-        Stage::Share(_)
-            if queue.bindings.is_empty()
-                || paths.take_only(queue).is_some()
-                || state.traffic(name).next().is_some() =>
-        {
-            "move its producers to SQS".into()
-        }
-        Stage::Share(_) => once_stopped("sqs"),
-        Stage::Sqs => "done".into(),
-    }
-}
-
-fn exchange_statuses(paths: &Paths, applied: &Applied, topology: &Topology) -> Vec<ExchangeStatus> {
+fn exchange_statuses(
+    paths: &Paths,
+    applied: &Applied,
+    topology: &Topology,
+    sightings: &Sightings,
+) -> Vec<ExchangeStatus> {
     let (layout, mut obstacles) = (paths.layout, BTreeMap::new());
     for (name, queue) in &layout.queues {
         for (source, why) in paths.native_obstacles(name) {
@@ -327,6 +364,7 @@ fn exchange_statuses(paths: &Paths, applied: &Applied, topology: &Topology) -> V
     let statuses = layout.exchanges.iter().map(|(name, exchange)| {
         let taps = applied.taps.iter().filter(|tap| tap.exchange == *name);
         let why_not = obstacles.remove(name.as_str());
+        let rate = topology.exchanges.get(name).map_or(0.0, |real| real.message_stats.publish_in_details.rate);
         ExchangeStatus {
             name: name.clone(),
             kind: exchange.kind.to_string(),
@@ -335,6 +373,7 @@ fn exchange_statuses(paths: &Paths, applied: &Applied, topology: &Topology) -> V
             backlog: taps.filter_map(|tap| topology.queues.get(&tap.name)?.depth()).sum(),
             may_go_native: why_not.is_none(),
             why_not,
+            publishing: Publishing::new(rate, sightings.exchanges.get(name)),
         }
     });
     statuses.collect()

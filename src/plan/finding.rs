@@ -13,11 +13,18 @@ pub struct Finding {
     pub text: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub remedy: String,
+    /// For a refusal: whether waiting, or stopping the old consumers, will end it.
+    #[serde(skip)]
+    pub will_pass: bool,
 }
 
 impl Finding {
     pub fn new(about: &str, text: impl Into<String>, remedy: impl Into<String>) -> Self {
-        Self { about: about.into(), text: text.into(), remedy: remedy.into() }
+        Self { about: about.into(), text: text.into(), remedy: remedy.into(), will_pass: false }
+    }
+
+    pub fn passing(self) -> Self {
+        Self { will_pass: true, ..self }
     }
 
     pub fn of(about: &str, problem: Problem) -> Self {
@@ -35,7 +42,7 @@ impl fmt::Display for Finding {
 
 /// A check said no, and nothing was changed because of it.
 #[derive(Debug, thiserror::Error)]
-#[error("refused")]
+#[error("refused{}", .0.iter().take(1).map(|refusal| format!(": {refusal}")).collect::<String>())]
 pub struct Refused(pub Vec<Finding>);
 
 impl Refused {

@@ -13,8 +13,8 @@ use super::{
     switch::unreachable_node,
 };
 use crate::{
-    mapping::{Paths, Producers, Side, Stage},
-    topology::{QueueInfo, shell_quote},
+    mapping::{Layout, Paths, Producers, Queue, Side, Stage},
+    topology::{QueueInfo, Topology, shell_quote},
 };
 
 struct Gates<'a> {
@@ -46,7 +46,21 @@ pub fn only_retreats(applied: &Applied, next: &Applied) -> bool {
     moves().any(|order| order.is_lt()) && !moves().any(|order| order.is_gt())
 }
 
+/// Why the queue cannot be shared, if it cannot.
+pub fn moves_whole(layout: &Layout, queue: &Queue, topology: &Topology, real: &QueueInfo) -> Option<&'static str> {
+    let reasons = [
+        (layout.order(queue).is_some(), "is ordered"),
+        (topology.settings(real).single_active_consumer(), "has a single active consumer"),
+        (topology.old_consumers_of(&real.name).iter().any(|consumer| consumer.exclusive), "has an exclusive consumer"),
+    ];
+    reasons.into_iter().find(|(applies, _)| *applies).map(|(_, why)| why)
+}
+
 impl Gates<'_> {
+    fn refuse_for_now(&mut self, about: &str, text: impl Into<String>, remedy: impl Into<String>) {
+        self.refusals.push(Finding::new(about, text, remedy).passing());
+    }
+
     fn refuse(&mut self, about: &str, text: impl Into<String>, remedy: impl Into<String>) {
         self.refusals.push(Finding::new(about, text, remedy));
     }
@@ -73,7 +87,7 @@ impl Gates<'_> {
     fn nodes(&mut self) {
         let switch = self.next.switches.iter().find(|switch| self.next.switches_live_traffic(switch));
         if let Some((switch, node)) = switch.zip(self.seen.topology.nodes.unreachable()) {
-            self.refusals.push(Finding::of(&switch.exchange, unreachable_node(node)));
+            self.refusals.push(Finding::of(&switch.exchange, unreachable_node(node)).passing());
         }
     }
 
@@ -143,7 +157,7 @@ impl Gates<'_> {
         let wait = self.next.filtered_at(&ends).map_or(0, |since| (since + filter_delay).saturating_sub(*now));
         if wait > 0 && *filter_delay > 0 {
             let text = format!("AWS takes up to 15 minutes to apply the new filter of its subscription to {topic}");
-            self.refuse(
+            self.refuse_for_now(
                 queue,
                 text,
                 format!("apply with the queue at 100%, and try again in {} minutes", wait.div_ceil(60)),
@@ -171,9 +185,8 @@ impl Gates<'_> {
         let old = applied.layout.queues.get(name);
         let rebinds = old.is_some_and(|old| applied.layout.rules(&old.bindings) != layout.rules(&queue.bindings));
         if was > Stage::Mirror {
-            let identity = |layout: &crate::mapping::Layout| {
-                (layout.queue_name(name, Side::Live), layout.order(&layout.queues[name]).cloned())
-            };
+            let identity =
+                |layout: &Layout| (layout.queue_name(name, Side::Live), layout.order(&layout.queues[name]).cloned());
             if identity(&applied.layout) != identity(layout) {
                 let text = format!(
                     "its SQS queue {} is in use, so its name and order_by are fixed",
@@ -187,6 +200,11 @@ impl Gates<'_> {
         }
         if queue.stage == was && !rebinds {
             return;
+        }
+        let broken = self.seen.judgements.get(name).filter(|judgement| judgement.verdict.is_broken());
+        if let Some(broken) = broken.filter(|_| was > Stage::Mirror && queue.stage > was) {
+            let text = format!("its SQS consumer is {}: {}", broken.verdict, broken.evidence);
+            self.refuse_for_now(name, text, "mend the consumer, or add --force");
         }
         let Some(real) = topology.queues.get(name) else {
             let only_on_sqs = queue.stage == Stage::Sqs || queue.stage == Stage::RabbitMq && was != Stage::Sqs;
@@ -239,13 +257,7 @@ impl Gates<'_> {
             let text = "it looks like a wait queue, with a dead-letter exchange and no consumer, and taking from it would steal the delayed messages";
             self.refuse(name, text, "leave it at rabbitmq; if its consumers are merely stopped, say consumed: true");
         }
-        let consumers = topology.old_consumers_of(name);
-        let whole = [
-            (layout.order(queue).is_some(), "is ordered"),
-            (topology.settings(real).single_active_consumer(), "has a single active consumer"),
-            (consumers.iter().any(|consumer| consumer.exclusive), "has an exclusive consumer"),
-        ];
-        if let Some((_, why)) = whole.into_iter().find(|(applies, _)| *applies) {
+        if let Some(why) = moves_whole(layout, queue, topology, real) {
             if queue.stage < Stage::FULL {
                 self.refuse(
                     name,
@@ -253,7 +265,7 @@ impl Gates<'_> {
                     "stop its old consumers, and go to 100%",
                 );
             } else if was < Stage::FULL && topology.old_consumer_count(name) > 0 {
-                self.refuse(
+                self.refuse_for_now(
                     name,
                     format!("it {why}, so it moves whole, and old consumers are still attached"),
                     "stop them first; messages wait in the queue meanwhile",
@@ -272,12 +284,16 @@ impl Gates<'_> {
             );
         }
         if seen.gateways == 0 {
-            self.refuse(name, "no gateway is running, so nothing would read the new tap", "start `hopgate run`");
+            self.refuse_for_now(
+                name,
+                "no gateway is running, so nothing would read the new tap",
+                "start `hopgate run`",
+            );
         }
         let attached = seen.topology.old_consumer_count(name);
         if attached > 0 {
             let remedy = "stop them; one that polls with basic.get is counted for some seconds after that";
-            self.refuse(name, format!("{attached} of its old consumers are still attached"), remedy);
+            self.refuse_for_now(name, format!("{attached} of its old consumers are still attached"), remedy);
         }
         for traffic in seen.state.traffic(name) {
             let remedy = "leave it at 100%, or once those producers have changed, use `cutover --forget-unexplained`";

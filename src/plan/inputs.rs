@@ -1,14 +1,17 @@
 //! What a plan is made from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
+    finding::Finding,
     found::Found,
+    journal::Moves,
     names::Names,
     resources::{Account, Resources},
     snapshot::Snapshot,
 };
 use crate::{
+    consumer::Judgement,
     mapping::{Layout, MirrorBound},
     topology::Topology,
 };
@@ -30,6 +33,32 @@ pub struct Wanted<'a> {
     /// When false, the AWS side is checked and never changed.
     pub provision: bool,
     pub reach: Reach,
+    /// The queues that the command names. The layout has their stages already.
+    pub moves: &'a Moves,
+    /// The held queues that the mapping would move forwards, and that the layout leaves where they are.
+    pub held: &'a [Finding],
+    /// Who asks, and why for a queue that is not named.
+    pub by: &'a str,
+    pub why: &'a str,
+}
+
+#[cfg(test)]
+impl<'a> Wanted<'a> {
+    /// As a plain `apply` wants it.
+    pub fn everything(layout: &'a Layout, resources: &'a Resources) -> Self {
+        let (mirror_bound, moves) = (MirrorBound::default(), const { &Moves::new() });
+        Self {
+            layout,
+            resources,
+            mirror_bound,
+            provision: true,
+            reach: Reach::Everything,
+            moves,
+            held: &[],
+            by: "",
+            why: "",
+        }
+    }
 }
 
 /// What was seen of the broker, of AWS and of the gateways.
@@ -43,6 +72,8 @@ pub struct Seen<'a> {
     pub found: &'a Found,
     /// The replicas that are running.
     pub gateways: usize,
+    /// By queue, the verdicts on the SQS consumers that the gates are to go by.
+    pub judgements: &'a BTreeMap<String, Judgement>,
     /// The seconds that a new or changed filter needs before traffic depends on it.
     pub filter_delay: u64,
     /// Seconds since 1970.

@@ -81,6 +81,18 @@ impl Names {
         self.plain_queue(self.about("lease", queue))
     }
 
+    /// An exclusive queue, held by the one replica that polls SQS.
+    pub fn poller(&self) -> QueueInfo {
+        self.plain_queue(self.of("poller"))
+    }
+
+    /// An exclusive queue for the gateways' reports, with a new name each time.
+    pub fn listener(&self, id: u64) -> QueueInfo {
+        let mut listener = self.plain_queue(self.of(&format!("listener.{id:016x}")));
+        listener.arguments.insert("x-max-length".into(), json!(1000));
+        listener
+    }
+
     /// A classic queue that dead-letters nowhere, whatever the user's policies say.
     pub fn plain_queue(&self, name: String) -> QueueInfo {
         queue(name, json!({"x-queue-type": "classic", "x-dead-letter-exchange": self.shed()}))

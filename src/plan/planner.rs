@@ -11,14 +11,17 @@ use super::{
     finding::{Action, Change, Finding},
     gates,
     hazards::{harmful_policy, untakeable},
+    holds,
     inputs::{Reach, Seen, Wanted},
     repairs::repairs,
     resources::{Ends, Resources},
     state::{Applied, Phase},
     step::Step,
     taps,
+    unmapped::{newly_bound, unmapped},
 };
 use crate::{
+    consumer::Depth,
     mapping::{Paths, Producers, Side, Stage},
     topology::shell_quote,
 };
@@ -43,6 +46,11 @@ impl Plan {
     pub fn new(wanted: &Wanted, seen: &Seen) -> Self {
         let (applied, paths) = (&seen.state.applied, Paths::new(wanted.layout));
         let mut next = taps::next_state(wanted, seen);
+        let lifted = holds::record(&mut next, wanted, seen);
+        next.unmapped = unmapped(wanted.layout, seen.topology);
+        if wanted.reach != Reach::Everything {
+            next.unmapped.extend(applied.unmapped.clone());
+        }
         let (provision, mut refusals) = provision(wanted, seen, &mut next);
         let answers = |tap: &str| !seen.dead_taps.contains(tap);
         let repairs = repairs(seen.names, applied, wanted.layout, seen.topology, &answers);
@@ -68,8 +76,9 @@ impl Plan {
         drift.extend(
             hazards(wanted, seen).filter(|hazard| !refusals.iter().any(|refusal| refusal.remedy == hazard.remedy)),
         );
+        drift.extend(newly_bound(wanted.layout, applied, seen.topology).into_iter().chain(wanted.held.to_vec()));
         let changes = steps.iter().flat_map(Step::describe).collect();
-        Self { steps, changes, refusals, drift, notes: notes(&paths, seen), next }
+        Self { steps, changes, refusals, drift, notes: [lifted, notes(&paths, seen)].concat(), next }
     }
 
     /// Whether both systems are as the mapping says.
@@ -186,10 +195,20 @@ fn notes(paths: &Paths, seen: &Seen) -> Vec<Finding> {
     for name in layout.exchanges.keys().filter(|name| topology.kind(name).is_none()) {
         notes.push(Finding::new(name, "the broker has no such exchange", ""));
     }
+    for (name, _) in layout.exchanges.iter().filter(|(_, exchange)| exchange.producers == Producers::Native) {
+        let rate = topology.exchanges.get(name).map_or(0.0, |real| real.message_stats.publish_in_details.rate);
+        let text =
+            format!("its producers count as native, and {rate:.1} messages a second are still published over AMQP");
+        notes.extend((rate > 0.0).then(|| Finding::new(name, text, "keep the gateway running until they have moved")));
+    }
     for (name, queue) in &layout.queues {
-        if seen.state.applied.stage(name) > Stage::Mirror && queue.stage <= Stage::Mirror {
-            let remedy = format!("`hopgate rollback {}` returns them", shell_quote(name));
+        let (applied, remedy) = (&seen.state.applied, format!("`hopgate rollback {}` returns them", shell_quote(name)));
+        let left =
+            seen.found.queues.get(&layout.queue_name(name, Side::Live)).map_or(0, |found| Depth::of(found).total());
+        if queue.stage <= Stage::Mirror && applied.stage(name) > Stage::Mirror {
             notes.push(Finding::new(name, "messages that are already in SQS stay there", remedy));
+        } else if queue.stage <= Stage::Mirror && left > 0 && applied.sides_in_use(name).contains(&Side::Live) {
+            notes.push(Finding::new(name, format!("{left} messages from an earlier stage are still in SQS"), remedy));
         }
         if !topology.queues.contains_key(name) && queue.stage != Stage::Sqs && !paths.may_be_deleted(name) {
             notes.push(Finding::new(

@@ -5,9 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    journal::{History, Hold, Promotion},
     names::Names,
     op::{Bind, End},
     resources::{Account, Ends},
+    sightings::Sightings,
     switch::{Switch, SwitchStep},
 };
 use crate::{
@@ -40,6 +42,14 @@ pub struct Applied {
     /// The switches under way.
     pub switches: Vec<Switch>,
     pub last_id: u32,
+    /// By exchange, the bound queues that the mapping left out when it was last applied.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub unmapped: BTreeMap<String, BTreeSet<String>>,
+    /// What `finish` last saw of the producers.
+    #[serde(skip_serializing_if = "Sightings::is_empty")]
+    pub sightings: Sightings,
+    #[serde(skip_serializing_if = "History::is_empty")]
+    pub history: History,
 }
 
 /// Seconds since 1970, by topic and SQS queue.
@@ -92,7 +102,11 @@ impl Forgettable {
     /// As the broker has them now. What it does not have keeps its record.
     pub fn updated(&self, layout: &Layout, topology: &Topology) -> Self {
         let exchanges = layout.exchanges.keys().filter_map(|name| match topology.exchanges.get(name) {
-            Some(real) => (!real.durable || real.auto_delete).then(|| ExchangeInfo { vhost: None, ..real.clone() }),
+            Some(real) => (!real.durable || real.auto_delete).then(|| ExchangeInfo {
+                vhost: None,
+                message_stats: Default::default(),
+                ..real.clone()
+            }),
             None => self.exchanges.get(name).cloned(),
         });
         let taken = layout.queues.iter().filter(|(_, queue)| queue.stage >= Stage::FULL);
@@ -123,6 +137,13 @@ pub struct QueueRecord {
     /// Its bindings as the broker had them. At `100%`, only those with arguments.
     #[serde(rename = "unbound", skip_serializing_if = "Vec::is_empty")]
     pub original_bindings: Vec<BindingInfo>,
+    /// When its stage last changed, in seconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub moved_at: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub promotion: Option<Promotion>,
 }
 
 impl QueueRecord {
@@ -236,6 +257,15 @@ impl Applied {
     pub fn switches_live_traffic(&self, switch: &Switch) -> bool {
         let is_mirror = |end: &End| self.taps.iter().any(|tap| tap.name == end.queue && tap.side == Side::Mirror);
         switch.has_junction() && !switch.after.iter().any(is_mirror)
+    }
+
+    /// The sides of the queue that may hold messages: the one that gets its traffic, and then the live
+    /// one that it has left.
+    pub fn sides_in_use(&self, queue: &str) -> Vec<Side> {
+        let (stage, has_been_live) =
+            (self.stage(queue), self.queues.get(queue).is_some_and(|record| record.rollbacks > 0));
+        let sides = [(stage == Stage::Mirror, Side::Mirror), (stage > Stage::Mirror || has_been_live, Side::Live)];
+        sides.into_iter().filter(|(is_in_use, _)| *is_in_use).map(|(_, side)| side).collect()
     }
 
     pub fn is_ordered(&self, queue: &str) -> bool {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    mapping::{ExchangeKind, MirrorBound, tests::layout},
+    mapping::{ExchangeKind, tests::layout},
     message::Message,
     routing::{Numbers, Router, Rule},
     topology::{Definitions, Topology},
@@ -150,16 +150,11 @@ fn handover(age: u64, topology: &Topology, filter: Option<&str>) -> Vec<String> 
         account: &Account::default(),
         found: &Found { subscriptions: [(ends, subscription)].into(), ..Found::default() },
         gateways: 1,
+        judgements: &Default::default(),
         filter_delay: 900,
         now: 1000 + age,
     };
-    let wanted = Wanted {
-        layout: &wanted,
-        resources: &resources,
-        mirror_bound: MirrorBound::default(),
-        provision: true,
-        reach: Reach::Everything,
-    };
+    let wanted = Wanted::everything(&wanted, &resources);
     Plan::new(&wanted, &seen).refusals.into_iter().map(|refusal| refusal.remedy).collect()
 }
 

@@ -1,6 +1,7 @@
 //! The few calls to the management API that hopgate needs.
 
 use std::{
+    collections::HashMap,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -17,13 +18,15 @@ use crate::{
     flow::Deliveries,
     mapping::RabbitMq,
     problem::Problem,
-    topology::{BindingInfo, Definitions, Nodes, QueueInfo, Topology},
+    topology::{BindingInfo, Definitions, Nodes, QueueInfo, Stats, Topology},
 };
 
 const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy,operator_policy,effective_policy_definition,\
     delivery_limit,members,messages,consumers,consumer_utilisation,messages_ready,messages_unacknowledged,message_bytes,message_stats";
 /// Listing tens of thousands of bindings takes a broker much longer than connecting does.
 const READ_TIMEOUTS: u32 = 6;
+/// Up to this many objects cost the broker less one by one than as a list of all.
+const FEW: usize = 4;
 /// The management API reports consumers and policies this late, at the broker's default settings.
 pub const REPORT_LAG: Duration = Duration::from_secs(12);
 
@@ -171,28 +174,49 @@ impl Management {
         self.get(&["queues", &self.vhost, name], Some(QUEUE_COLUMNS)).await
     }
 
-    /// The name of the channel of the queue's first consumer.
-    pub async fn channel_of(&self, queue: &str) -> anyhow::Result<Option<String>> {
-        let queue: Option<Json> = self.get(&["queues", &self.vhost, queue], Some("consumer_details")).await?;
-        Ok(queue.and_then(|queue| Some(queue["consumer_details"][0]["channel_details"]["name"].as_str()?.into())))
+    /// By queue, the name of the channel of one of its consumers.
+    pub async fn consumer_channels(&self) -> anyhow::Result<HashMap<String, String>> {
+        let consumers: Vec<Json> = self.list("consumers", Some("queue.name,channel_details.name")).await?;
+        let name = |object: &Json| Some(object["name"].as_str()?.to_owned());
+        Ok(consumers.iter().filter_map(|one| name(&one["queue"]).zip(name(&one["channel_details"]))).collect())
     }
 
-    /// A queue's deliveries, and a channel's if it is listed yet. `None` if the broker updated them between the reads.
-    pub async fn deliveries(&self, queue: &str, channel: Option<&str>) -> anyhow::Result<Option<Deliveries>> {
-        let ours = async || {
-            let Some(channel) = channel else { return Ok(0) };
-            let channel: Option<Json> = self.get(&["channels", channel], Some("message_stats.deliver_get")).await?;
-            anyhow::Ok(channel.and_then(|channel| channel["message_stats"]["deliver_get"].as_u64()).unwrap_or(0))
-        };
-        let (before, queue, after) = (ours().await?, self.queue(queue).await?, ours().await?);
-        let stats = queue.map(|queue| queue.message_stats).filter(|_| before == after);
-        Ok(stats.map(|stats| Deliveries { all: stats.deliver_get, ours: after, rate: stats.deliver_get_details.rate }))
+    /// The counters of these objects, by name. A few are asked for one by one, and more as a whole list.
+    async fn stats(&self, one: &[&str], all: &[&str], names: &[&str]) -> anyhow::Result<HashMap<String, Stats>> {
+        let columns = Some("name,message_stats.deliver_get,message_stats.deliver_get_details");
+        let mut found: Vec<QueueInfo> = Vec::new();
+        if names.len() > FEW {
+            found = self.get(all, columns).await?.unwrap_or_default();
+        } else {
+            for name in names {
+                found.extend(self.get(&[one, &[name]].concat(), columns).await?);
+            }
+        }
+        Ok(found.into_iter().map(|object| (object.name, object.message_stats)).collect())
+    }
+
+    /// For each queue, its deliveries and those of a channel, if that is listed yet. `None` where the
+    /// broker updated them between the reads.
+    pub async fn deliveries(&self, pairs: &[(String, Option<String>)]) -> anyhow::Result<Vec<Option<Deliveries>>> {
+        let queues = Vec::from_iter(pairs.iter().map(|(queue, _)| queue.as_str()));
+        let channels = Vec::from_iter(pairs.iter().filter_map(|(_, channel)| channel.as_deref()));
+        let (of_queues, of_channels) = (["queues", &self.vhost], ["vhosts", &self.vhost, "channels"]);
+        let before = self.stats(&["channels"], &of_channels, &channels).await?;
+        let queues = self.stats(&of_queues, &of_queues, &queues).await?;
+        let after = self.stats(&["channels"], &of_channels, &channels).await?;
+        let deliveries = pairs.iter().map(|(queue, channel)| {
+            let [before, ours] = [&before, &after]
+                .map(|stats| channel.as_ref().and_then(|name| stats.get(name)).map_or(0, |stats| stats.deliver_get));
+            let stats = queues.get(queue).filter(|_| before == ours)?;
+            Some(Deliveries { all: stats.deliver_get, ours, rate: stats.deliver_get_details.rate })
+        });
+        Ok(deliveries.collect())
     }
 
     pub async fn topology(&self) -> anyhow::Result<Topology> {
         let (overview, exchanges, queues, bindings, policies, operator_policies, consumers, nodes) = tokio::try_join!(
             self.get::<Json>(&["overview"], Some("rabbitmq_version")),
-            self.list("exchanges", Some("name,type,durable,auto_delete,internal,arguments")),
+            self.list("exchanges", Some("name,type,durable,auto_delete,internal,arguments,message_stats")),
             self.queues(),
             self.list("bindings", None),
             self.list("policies", None),

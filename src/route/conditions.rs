@@ -44,6 +44,8 @@ pub struct Conditions {
     pub mean_size: Option<u64>,
     /// A memory or disk alarm blocks publishing, and so parking.
     pub has_alarm: bool,
+    /// The queue's SQS consumer is broken, or may be.
+    pub has_suspect_consumer: bool,
 }
 
 /// By the queue that each reads.
@@ -157,6 +159,6 @@ fn of_take(applied: &Applied, paths: &Paths, topology: &Topology, name: &str) ->
         delivery_limit: settings.delivery_limit_in_reach(),
         repeats_on_cancel: settings.repeats_on_cancel(),
         mean_size: real.mean_size(),
-        has_alarm: false,
+        ..Conditions::default()
     }
 }

@@ -26,7 +26,7 @@ use super::{
     spec::Route,
 };
 use crate::{
-    flow::{BreakerState, Share},
+    flow::{BreakerState, Share, Trickle},
     message::Delivery,
     problem::one_line,
     request::{Failure, Sent},
@@ -84,6 +84,8 @@ pub struct Machine {
     /// For a tap.
     path: Option<Path>,
     share: Option<Share>,
+    /// Set while a take has stepped back from its SQS consumer.
+    trickle: Option<Trickle>,
     actions: Vec<Action>,
     rng: fastrand::Rng,
     /// Set when it is told to stop: the time after which it starts no request.
@@ -126,6 +128,7 @@ impl Machine {
             outlet: Outlet::new(&shared.settings, shared.requests.clone(), now),
             path: route.as_tap().map(|_| Path::new(!route.is_mirror(), shared.kept.clone(), now)),
             share: route.share().map(Share::new),
+            trickle: None,
             actions: Vec::new(),
             stop_by: None,
             consumer: 0,
@@ -231,7 +234,7 @@ impl Machine {
             return;
         }
         (self.state, self.consumer, self.has_lease, self.last_delivery) = (Reading(0), 0, true, now);
-        if self.share.is_some() {
+        if self.share.is_some() || self.trickle.is_some() {
             self.works();
         }
     }
@@ -263,6 +266,7 @@ impl Machine {
         }
         self.last_delivery = now;
         self.share.iter_mut().for_each(|share| share.took_one(now));
+        self.trickle.iter_mut().for_each(|trickle| trickle.took_one(now));
         self.pipeline.accept(delivery, self.was_emptied, now);
     }
 
@@ -281,6 +285,7 @@ impl Machine {
 
     /// Adds what to do now to `actions`, and says when to call again at the latest.
     pub fn poll(&mut self, now: Instant, actions: &mut Vec<Action>) -> Instant {
+        self.guard(now);
         while let Some(next) = self.next_state(now) {
             self.state = next;
         }
@@ -304,6 +309,19 @@ impl Machine {
         actions.append(&mut self.actions);
         let next_open = if let Waiting(until) = self.state { Some(until).filter(|until| *until > now) } else { None };
         [next_request, next_ack, next_open].into_iter().flatten().fold(now + TICK, Instant::min)
+    }
+
+    /// Steps back from a suspect SQS consumer, if old consumers can have the messages and no order forbids that.
+    fn guard(&mut self, now: Instant) {
+        let Conditions { has_suspect_consumer, has_old_consumers, .. } = self.conditions;
+        let steps_back = has_suspect_consumer && has_old_consumers && self.route.order_by.is_none();
+        if steps_back != self.trickle.is_some() {
+            self.trickle = steps_back.then(|| Trickle::new(now));
+            match steps_back {
+                true => warn!("its SQS consumer seems not to work, so the old consumers get all but a trickle"),
+                false => info!("it takes its full part again"),
+            }
+        }
     }
 
     /// Every change of state that no event brings about.
@@ -422,7 +440,8 @@ impl Machine {
             BreakerState::HalfOpen => fitting.min(PROBE_PREFETCH),
             BreakerState::Closed => fitting,
         };
-        self.share.as_ref().map_or(most, |share| most.min(share.allowance(now)))
+        let share = self.share.as_ref().map(|share| share.allowance(now));
+        share.into_iter().chain(self.trickle.as_ref().map(|trickle| trickle.allowance(now))).fold(most, u16::min)
     }
 
     /// A route that is held up must not keep the others from reading. Says whether it forgot its jobs.
@@ -569,6 +588,12 @@ impl Machine {
             }),
         ];
         let share = self.share.as_ref().and_then(|share| share.measured(now));
-        Health { activity: self.activity, breaker, problem: problems.into_iter().flatten().next(), share }
+        Health {
+            activity: self.activity,
+            breaker,
+            problem: problems.into_iter().flatten().next(),
+            share,
+            has_stepped_back: self.trickle.is_some(),
+        }
     }
 }

@@ -120,11 +120,14 @@ pub struct Health {
     pub problem: Option<String>,
     /// For a share: the per cent that it has really got.
     pub share: Option<f64>,
+    /// For a take: whether it leaves the messages to the old consumers, because of its SQS consumer.
+    #[serde(default)]
+    pub has_stepped_back: bool,
 }
 
 impl Health {
     pub fn new(activity: Activity, problem: Option<String>) -> Self {
-        Self { activity, breaker: BreakerState::Closed, problem, share: None }
+        Self { activity, breaker: BreakerState::Closed, problem, share: None, has_stepped_back: false }
     }
 
     pub fn is_good(&self) -> bool {

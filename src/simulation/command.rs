@@ -6,9 +6,9 @@ use anyhow::ensure;
 
 use super::{aws::Weather, world::World};
 use crate::{
-    change::{Progress, Systems, execute},
-    mapping::{Delays, MirrorBound, Stage},
-    plan::{self, AwsChange, Names, Op, Plan, Reach, Resources, Seen, Snapshot, Step, Wanted},
+    change::{Progress, Silent, Systems, execute},
+    mapping::{Delays, Stage},
+    plan::{self, AwsChange, Names, Op, Plan, Resources, Seen, Snapshot, Step, Wanted},
     topology::{Nodes, Topology},
 };
 
@@ -72,16 +72,11 @@ pub async fn apply(
         account,
         found: &found,
         gateways: 1,
+        judgements: &Default::default(),
         filter_delay: 0,
         now: holder.now(),
     };
-    let wanted = Wanted {
-        layout: &layout,
-        resources,
-        mirror_bound: MirrorBound::default(),
-        provision: true,
-        reach: Reach::Everything,
-    };
+    let wanted = Wanted::everything(&layout, resources);
     let plan = Plan::new(&wanted, &seen);
     world
         .note(format_args!("plan for {moves:?}: {:?}", Vec::from_iter(plan.changes.iter().map(|change| &change.what))));
@@ -89,14 +84,6 @@ pub async fn apply(
     world.latency().await;
     execute(&holder, &mut state, &plan.steps).await?;
     Ok(plan.changes.is_empty())
-}
-
-struct Silent;
-
-impl Progress for Silent {
-    fn begin(&self, _: &str, _: usize) {}
-
-    fn step(&self) {}
 }
 
 /// Each call takes time before and after it has its effect, so a command can die on either side.

@@ -44,6 +44,16 @@ pub struct ExchangeInfo {
     pub internal: bool,
     #[serde(default, deserialize_with = "lenient")]
     pub arguments: Arguments,
+    #[serde(default, deserialize_with = "lenient", skip_serializing)]
+    pub message_stats: ExchangeStats,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct ExchangeStats {
+    /// What clients published to it. That leaves out dead letters, and what other exchanges routed here.
+    pub publish_in: u64,
+    pub publish_in_details: Rate,
 }
 
 /// Only what a declaration sets is ever stored.
@@ -121,6 +131,11 @@ impl QueueInfo {
     pub fn kind(&self) -> &str {
         let argument = self.arguments.get("x-queue-type").and_then(Json::as_str);
         self.kind.as_deref().or(argument).unwrap_or("classic")
+    }
+
+    /// Whether it is gone when its consumer is, so that a mapping cannot name it.
+    pub fn is_temporary(&self) -> bool {
+        self.exclusive || self.name.starts_with("amq.gen-")
     }
 
     pub fn depth(&self) -> Option<u64> {

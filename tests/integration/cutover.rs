@@ -281,22 +281,16 @@ async fn status_says_what_is_wrong_and_finish_what_is_still_needed() {
     world.cutover("q 100%").await;
     world.publish_with("x", "a", BasicProperties::default().with_reply_to("answers".into()), "question").await;
     eventually("it arrives", async || world.sqs_depth("q").await == 1).await;
-    world
-        .hopgate("status")
-        .await
-        .expect(0, "only grows")
-        .expect(0, "reply_to")
-        .expect(0, "may go native")
-        .expect(0, "hopgate cutover q sqs");
+    world.hopgate("status").await.expect(0, "reply_to").expect(0, "may go native").expect(0, "hopgate cutover q sqs");
     world.cutover("q sqs").await;
     world.hopgate("finish --yes").await.expect(3, "publish to RabbitMQ").expect(3, "q-mirror-dlq");
 
     world.edit("type: topic", "type: topic, producers: native");
     world.hopgate("apply --yes").await.ok();
     world.hopgate("rollback q --yes").await.expect(3, "are native");
-    world.hopgate("finish --yes").await.expect(3, "still running");
+    world.hopgate("finish --yes --quiet-period 0s").await.expect(3, "still running");
     gateway.stop().await;
-    world.hopgate("finish --yes").await.ok();
+    world.hopgate("finish --yes --quiet-period 0s").await.ok();
     assert_eq!(
         (world.names("queues", "").await, world.names("exchanges", "hopgate").await.len()),
         (vec!["q".into()], 0)
@@ -318,8 +312,10 @@ async fn a_refused_finish_leaves_no_gap() {
     gateway.stop().await;
     // Someone who reads the parking queue makes `finish` refuse at the last moment.
     let reader = world.old_consumer("hopgate.parked", Duration::ZERO).await;
-    let (mut finish, mut published) =
-        (world.command("finish --yes --json").stdout(std::process::Stdio::null()).spawn().unwrap(), 0);
+    let (mut finish, mut published) = (
+        world.command("finish --yes --json --quiet-period 0s").stdout(std::process::Stdio::null()).spawn().unwrap(),
+        0,
+    );
     while finish.try_wait().unwrap().is_none() {
         if published > 0 || !world.bindings_of("q").await.is_empty() {
             world.publish("x", "a", published.to_string()).await;

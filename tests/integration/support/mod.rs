@@ -4,6 +4,7 @@ mod broker;
 mod contract;
 mod gateway;
 mod load;
+mod new_consumer;
 pub mod proxy;
 mod relay;
 mod servers;
@@ -17,6 +18,7 @@ use std::{
 pub use gateway::Gateway;
 pub use lapin::BasicProperties;
 pub use load::{Load, OldConsumer, Pace, Tally};
+pub use new_consumer::{Habit, NewConsumer};
 pub use proxy::{Fault, Proxy};
 pub use relay::Relay;
 pub use serde_json::{Value as Json, json};

@@ -2,6 +2,7 @@
 //! faults, and can take sends itself where LocalStack would be too slow.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -13,7 +14,7 @@ use axum::{
     http::{HeaderMap, Method, StatusCode, Uri},
     response::{IntoResponse, Response},
 };
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::{
     contract::{Contract, Entry, Request},
@@ -49,6 +50,7 @@ pub enum Fault {
 pub struct Call {
     pub at: Instant,
     pub action: String,
+    pub target: String,
     pub bodies: Vec<String>,
 }
 
@@ -58,6 +60,9 @@ pub struct Inner {
     pub latency: Duration,
     /// Accept sends here, without LocalStack.
     pub absorb: bool,
+    /// Each count of a queue is one that it had at some time up to this long ago.
+    pub count_lag: Duration,
+    counts: HashMap<String, Vec<(Instant, Json)>>,
     pub calls: Vec<Call>,
     /// What was accepted here: destination label, body and time.
     pub accepted: Vec<(String, String, Instant)>,
@@ -78,19 +83,37 @@ enum Verdict {
     /// A reply that has nothing in it.
     Empty,
     WithoutCounts,
+    WithLateCounts,
     Error(u16, &'static str, &'static str),
     /// Which entries succeed.
     Answer(Vec<bool>),
 }
 
 impl Inner {
+    fn make_late(&mut self, queue: &str, attributes: &mut Json) {
+        let past = self.counts.entry(queue.into()).or_default();
+        past.retain(|(at, _)| at.elapsed() < self.count_lag);
+        past.push((Instant::now(), attributes.clone()));
+        let (_, earlier) = &past[fastrand::Rng::with_seed(self.seed).usize(..past.len())];
+        for (name, count) in
+            earlier.as_object().into_iter().flatten().filter(|(name, _)| name.starts_with("Approximate"))
+        {
+            attributes[name] = count.clone();
+        }
+    }
+
     fn judge(&mut self, request: &Request) -> Verdict {
         if let Err(rule) = self.contract.check(request) {
             self.violations.push(format!("{} on {}: {rule}", request.action, request.target));
         }
         let (now, entries) = (Instant::now(), &request.entries);
         let short = |entry: &Entry| entry.body.chars().take(40).collect::<String>();
-        self.calls.push(Call { at: now, action: request.action.clone(), bodies: entries.iter().map(short).collect() });
+        self.calls.push(Call {
+            at: now,
+            action: request.action.clone(),
+            target: request.target.clone(),
+            bodies: entries.iter().map(short).collect(),
+        });
         self.seed += 1;
         let (mut rng, mut lost) = (fastrand::Rng::with_seed(self.seed), false);
         let mut succeeds = vec![true; entries.len()];
@@ -101,6 +124,7 @@ impl Inner {
             Fault::Lag(until) if now < *until && request.action == "GetQueueAttributes" => {
                 return Verdict::WithoutCounts;
             }
+            _ if request.action == "GetQueueAttributes" && !self.count_lag.is_zero() => return Verdict::WithLateCounts,
             _ if !request.is_send() => return Verdict::Forward,
             Fault::Stall => return Verdict::Stall,
             &mut Fault::Refuse(part, status, code, message) if request.target.contains(part) => {
@@ -194,6 +218,15 @@ async fn handle(
             let (head, body) = forward(method, uri, headers, body).await.into_parts();
             let text = String::from_utf8(axum::body::to_bytes(body, usize::MAX).await.unwrap().into()).unwrap();
             (head.status, text.replace("ApproximateNumberOfMessages", "Late")).into_response()
+        }
+        Verdict::WithLateCounts => {
+            let (head, body) = forward(method, uri, headers, body).await.into_parts();
+            let mut reply: Json =
+                serde_json::from_slice(&axum::body::to_bytes(body, usize::MAX).await.unwrap()).unwrap_or_default();
+            if let Some(attributes) = reply.get_mut("Attributes") {
+                inner.lock().unwrap().make_late(&request.target, attributes);
+            }
+            (head.status, reply.to_string()).into_response()
         }
         Verdict::Stall => std::future::pending().await,
         Verdict::Answer(succeeds) => answer(&request, &succeeds),

@@ -1,0 +1,71 @@
+//! What `status` advises for a queue.
+
+use crate::{
+    consumer::Verdict,
+    mapping::{Paths, Stage},
+    plan::{Snapshot, moves_whole, untakeable},
+    topology::{Topology, shell_quote},
+};
+
+/// It never advises a step forwards, or says "done", against the verdict on the SQS consumer.
+pub fn next_step(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology, verdict: Option<Verdict>) -> String {
+    let (step, stage) = (by_stage(name, paths, state, topology), state.applied.stage(name));
+    match (state.applied.record(name).promotion, verdict.filter(|_| stage > Stage::Mirror)) {
+        (_, Some(Verdict::Failing | Verdict::Absent)) => {
+            format!("mend its SQS consumer, or else: hopgate rollback {}", shell_quote(name))
+        }
+        (Some(promotion), _) if promotion.failure.is_none() => {
+            format!("being promoted; if that has stopped: hopgate promote {} --to {}", shell_quote(name), promotion.to)
+        }
+        (_, Some(Verdict::Behind)) => "give its SQS consumer more capacity".into(),
+        (_, None | Some(Verdict::Unproven)) if stage > Stage::Mirror && step.contains("hopgate cutover") => {
+            format!("once its SQS consumer is healthy{} {step}", if step.starts_with("hopgate") { ":" } else { "," })
+        }
+        _ => step,
+    }
+}
+
+fn by_stage(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) -> String {
+    let queue = &paths.layout.queues[name];
+    let cutover = |stage: &str| format!("hopgate cutover {} {stage}", shell_quote(name));
+    let Some(real) = topology.queues.get(name) else {
+        return match queue.stage {
+            _ if paths.may_be_deleted(name) => "done".into(),
+            Stage::RabbitMq => cutover("sqs"),
+            _ => "missing from the broker".into(),
+        };
+    };
+    let once_stopped = |stage| {
+        if topology.old_consumer_count(name) == 0 {
+            cutover(stage)
+        } else {
+            format!("stop the old consumers, then: {}", cutover(stage))
+        }
+    };
+    let whole = moves_whole(paths.layout, queue, topology, real).is_some();
+    let lasting = real.kind() != "stream" && !real.auto_delete && !real.exclusive;
+    match queue.stage {
+        Stage::RabbitMq | Stage::Mirror if !lasting => "stays in RabbitMQ".into(),
+        Stage::RabbitMq | Stage::Mirror if !queue.consumed && topology.looks_like_wait_queue(real) => {
+            "stays, as a wait queue".into()
+        }
+        Stage::Sqs if queue.bindings.is_empty() => "move its producers to SQS".into(),
+        Stage::RabbitMq if !queue.bindings.is_empty() && paths.untappable(queue).is_none() => cutover("mirror"),
+        Stage::RabbitMq | Stage::Mirror if untakeable(topology, real, &[]).is_some() => {
+            format!("see why it cannot be taken from: {}", cutover("100%"))
+        }
+        Stage::RabbitMq | Stage::Mirror if whole => once_stopped("100%"),
+        Stage::RabbitMq | Stage::Mirror => cutover("5%"),
+        Stage::Share(..25) => cutover("25%"),
+        Stage::Share(..100) => cutover("100%"),
+        Stage::Share(_)
+            if queue.bindings.is_empty()
+                || paths.take_only(queue).is_some()
+                || state.traffic(name).next().is_some() =>
+        {
+            "move its producers to SQS".into()
+        }
+        Stage::Share(_) => once_stopped("sqs"),
+        Stage::Sqs => "done".into(),
+    }
+}

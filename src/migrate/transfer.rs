@@ -1,0 +1,115 @@
+//! Runs pumps until their SQS queues have nothing more to give.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio_util::sync::CancellationToken;
+
+use super::migration::Migration;
+use crate::{
+    bridge::{Left, Pump},
+    change::for_each,
+    contract::MAX_BATCH_ENTRIES,
+};
+
+/// Over all the queues of one command.
+const READERS: usize = 16;
+
+/// How a queue is read.
+#[derive(Clone, Copy)]
+pub struct Effort {
+    readers: usize,
+    poll: Duration,
+    /// It ends once nothing has been moved for this long.
+    pub quiet: Duration,
+}
+
+impl Effort {
+    /// Against a consumer that receives each message again as soon as it shows, only more pollers help.
+    pub const CONTEST: Self = Self { readers: 4, poll: Duration::from_secs(5), quiet: Duration::ZERO };
+
+    pub fn among(queues: usize) -> Self {
+        Self { readers: READERS.div_ceil(queues.max(1)), poll: Duration::from_secs(1), quiet: Duration::ZERO }
+    }
+}
+
+/// A pump, and what it has done.
+pub struct Transfer<'a> {
+    pump: Pump<'a>,
+    moved: Cell<usize>,
+    /// By message id, since they show again after a while.
+    left: RefCell<HashMap<String, Left>>,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn new(pump: Pump<'a>) -> Self {
+        Self { pump, moved: Cell::new(0), left: RefCell::default() }
+    }
+
+    pub fn moved(&self) -> usize {
+        self.moved.get()
+    }
+
+    /// How many messages can never be moved, and why one of them cannot.
+    pub fn stuck(&self) -> Option<(usize, String)> {
+        let left = self.left.borrow();
+        let mut reasons = left.values().filter_map(|left| left.why.as_ref());
+        reasons.next().map(|first| (1 + reasons.count(), crate::problem::one_line(first)))
+    }
+
+    /// Until a poll brings nothing new. A batch that was begun is always finished, or it would repeat.
+    async fn read(&self, migration: &Migration, poll: Duration, stop: &CancellationToken) -> anyhow::Result<()> {
+        while !stop.is_cancelled() {
+            let pumped = self.pump.once(poll).await?;
+            (0..pumped.moved).for_each(|_| migration.progress.step());
+            self.moved.set(self.moved.get() + pumped.moved);
+            let mut left = self.left.borrow_mut();
+            let known = left.len();
+            left.extend(pumped.left.into_iter().map(|one| (one.id.clone(), one)));
+            if pumped.moved == 0 && left.len() == known {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes visible again the messages that were not meant to move.
+    async fn release(&self) -> anyhow::Result<()> {
+        let Pump { aws, account, queue, .. } = self.pump;
+        let others = Vec::from_iter(
+            self.left.borrow().values().filter(|left| left.why.is_none()).map(|left| left.receipt.clone()),
+        );
+        let release = async |batch: &[String]| {
+            Ok(aws.hide(account, queue, &Vec::from_iter(batch.iter().map(String::as_str)), Duration::ZERO).await?)
+        };
+        for_each(others.chunks(MAX_BATCH_ENTRIES), &release).await.map(drop)
+    }
+}
+
+impl Migration {
+    /// Runs the transfers until they have nothing more to move.
+    pub(super) async fn transfer(
+        &self,
+        transfers: &[Transfer<'_>],
+        Effort { mut readers, poll, quiet }: Effort,
+        stop: &CancellationToken,
+    ) -> anyhow::Result<()> {
+        let (moved, mut quiet_since) = (|| transfers.iter().map(Transfer::moved).sum::<usize>(), Instant::now());
+        loop {
+            let (before, reading) =
+                (moved(), transfers.iter().flat_map(|one| (0..readers).map(|_| one.read(self, poll, stop))));
+            join_all(reading).await.into_iter().collect::<anyhow::Result<()>>()?;
+            if moved() > before {
+                quiet_since = Instant::now();
+            }
+            if quiet_since.elapsed() >= quiet || stop.is_cancelled() {
+                return for_each(transfers, Transfer::release).await.map(drop);
+            }
+            readers = 1;
+        }
+    }
+}

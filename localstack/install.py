@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Installs servers and tools under one cache folder, from conda-forge and PyPI.
 
-localstack/install.py clients|checks|peer   install a set of tools, and print its bin folder
+localstack/install.py clients|checks|workers|peer   install a set of tools, and print its bin folder
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ TOOLS = {
             "check-jsonschema",
         ],
     ),
+    "workers": ([], ["celery[sqs]==5.7.0", "dramatiq[rabbitmq]==2.2.1", "dramatiq-sqs==0.4.4"]),
     "peer": ([], ["mq-bridge==1.2.0"]),
 }
 SOLVE_AND_INSTALL = """

@@ -8,6 +8,8 @@ pub const TO: &str = "hopgate_to";
 pub const ENCODING: &str = "hopgate_encoding";
 /// Everything about the original that no other attribute carries.
 pub const AMQP: &str = "hopgate_amqp";
+/// When a message that was published with an `expiration` runs out.
+pub const EXPIRES_AT: &str = "expires_at";
 pub const ROUTING_KEY: &str = "routing_key";
 /// `N.KEY.N`, where the key has N words. Native producers set it.
 pub const ROUTING_PATH: &str = "routing_path";

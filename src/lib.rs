@@ -11,6 +11,7 @@ pub mod contract;
 pub mod envelope;
 pub mod export;
 pub mod flow;
+pub mod format;
 pub mod mapping;
 pub mod message;
 pub mod plan;
@@ -63,6 +64,10 @@ pub fn host_name() -> String {
 /// Seconds since 1970.
 pub fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+pub fn unix_millis() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
 /// A time in seconds since 1970, as people read it.

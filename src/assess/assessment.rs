@@ -1,5 +1,7 @@
 //! The assessment of a whole virtual host.
 
+use std::collections::BTreeMap;
+
 use fancy_regex::Regex;
 use serde::Serialize;
 
@@ -9,21 +11,59 @@ use super::{
     import, queue,
 };
 use crate::{
+    format::Recognition,
     mapping::{Layout, Paths, Side},
     plan::{Finding, quota_warnings},
     problem::Problem,
-    topology::{Topology, is_ours},
+    topology::{QueueInfo, Topology, is_ours},
 };
 
 #[derive(Debug, Serialize)]
 pub struct Assessment {
     pub vhost: String,
     pub queues: Vec<QueueAssessment>,
-    /// Faults of the topology, frameworks, and quotas.
+    pub workers: Vec<Workers>,
+    /// Faults of the topology, replies, and quotas.
     pub warnings: Vec<Finding>,
     pub cost: Option<Cost>,
     #[serde(skip)]
     pub layout: Layout,
+}
+
+/// How to point one framework's workers at SQS.
+#[derive(Debug, Serialize)]
+pub struct Workers {
+    pub framework: &'static str,
+    pub queues: Vec<String>,
+    /// For the first of them.
+    pub configuration: String,
+    pub delayed_work: &'static str,
+}
+
+fn workers(layout: &Layout, topology: &Topology) -> Vec<Workers> {
+    let mut all = BTreeMap::new();
+    for name in layout.queues.keys() {
+        if let Some((framework, Recognition::Surely)) = topology.framework(&topology.queues[name]) {
+            let workers = all.entry(framework.key).or_insert_with(|| Workers {
+                framework: framework.title,
+                queues: Vec::new(),
+                configuration: (framework.worker)(&layout.prefix, &layout.queue_name(name, Side::Live)),
+                delayed_work: framework.delayed_work,
+            });
+            workers.queues.push(name.clone());
+        }
+    }
+    all.into_values().collect()
+}
+
+/// A client that waits for replies usually has a temporary queue that no exchange feeds.
+fn replies(topology: &Topology) -> Option<Finding> {
+    let is_unbound =
+        |queue: &&QueueInfo| topology.bindings_of(&queue.name).is_empty() && !topology.is_incidental(&queue.name);
+    let queue = topology.queues.values().filter(is_unbound).find(|queue| queue.is_temporary() || queue.auto_delete)?;
+    let remedy =
+        "a consumer on SQS must still publish those replies to RabbitMQ; `status` names the queues that get requests";
+    Some(Finding::new(&queue.name, "this looks like a queue in which a client waits for replies", remedy))
 }
 
 impl Assessment {
@@ -31,11 +71,13 @@ impl Assessment {
     pub fn new(topology: &Topology, only: Option<&Regex>, prefix: &str, traffic: &Traffic) -> Result<Self, Problem> {
         let chosen = |name: &str| !is_ours(name) && only.is_none_or(|only| only.is_match(name).unwrap_or(false));
         let queues: Vec<_> = topology.queues.values().filter(|queue| chosen(&queue.name)).collect();
-        let (layout, mut warnings) = import::layout(topology, &queues, only.is_none(), prefix);
+        let judge = queue::Judge::new(topology);
+        let (layout, mut warnings) =
+            import::layout(topology, &queues, only.is_none(), prefix, |name| judge.retry_delay(name));
         if let Some((_, problem)) = Paths::too_tangled(&layout) {
             return Err(Problem::new(problem.cause, "import only some of the queues, with --queues"));
         }
-        let (paths, judge) = (Paths::new(&layout), queue::Judge::new(topology));
+        let paths = Paths::new(&layout);
         let assessed = queues.iter().map(|queue| {
             let reasons = judge.reasons(queue, &paths);
             let verdict = reasons.iter().map(|reason| reason.verdict).max().unwrap_or(Fit::Moves);
@@ -43,9 +85,9 @@ impl Assessment {
             QueueAssessment { name: queue.name.clone(), verdict, sqs_queue, reasons }
         });
         let queues: Vec<_> = assessed.collect();
-        warnings.extend(queue::frameworks(topology));
+        warnings.extend(replies(topology));
         warnings.extend(quota_warnings(&layout));
         let cost = cost::estimate(&layout, &queues, topology, traffic, &mut warnings);
-        Ok(Self { vhost: topology.vhost.clone(), queues, warnings, cost, layout })
+        Ok(Self { vhost: topology.vhost.clone(), queues, workers: workers(&layout, topology), warnings, cost, layout })
     }
 }

@@ -7,17 +7,24 @@ use std::{
 
 use crate::{
     envelope::OrderBy,
+    format::{Format, Recognition, delivers_delayed},
     mapping::{Binding, Exchange, Layout, Queue, legalise},
     plan::Finding,
     topology::{BindingInfo, QueueInfo, Topology, is_ours},
 };
 
 /// With `all_exchanges`, also those that feed none of the queues.
-pub fn layout(topology: &Topology, queues: &[&QueueInfo], all_exchanges: bool, prefix: &str) -> (Layout, Vec<Finding>) {
+pub fn layout(
+    topology: &Topology,
+    queues: &[&QueueInfo],
+    all_exchanges: bool,
+    prefix: &str,
+    retry_delay: impl Fn(&str) -> Option<Duration>,
+) -> (Layout, Vec<Finding>) {
     let (mut layout, mut warnings) = (Layout { prefix: prefix.into(), ..Layout::default() }, Vec::new());
     let mut bindings = |name: &str, real: &[BindingInfo]| {
         let (mut mapped, mut seen) = (Vec::new(), HashSet::new());
-        for binding in real.iter().filter(|binding| !is_ours(&binding.source)) {
+        for binding in real.iter().filter(|binding| !is_ours(&binding.source) && !delivers_delayed(&binding.source)) {
             let made = topology.rule(binding).map(|rule| (Binding::new(&binding.source, &rule), rule));
             match made.and_then(
                 |(made, rule)| if made.fits() { Ok((made, rule)) } else { Err("it is beyond AMQP's limits".into()) },
@@ -33,9 +40,15 @@ pub fn layout(topology: &Topology, queues: &[&QueueInfo], all_exchanges: bool, p
         mapped
     };
     for queue in queues.iter().filter(|queue| !queue.is_temporary() && Layout::can_name(&queue.name)) {
+        if topology.machinery(queue).is_some() {
+            continue;
+        }
         layout.queues.insert(
             queue.name.clone(),
-            Queue { bindings: bindings(&queue.name, topology.bindings_of(&queue.name)), ..settings(topology, queue) },
+            Queue {
+                bindings: bindings(&queue.name, topology.bindings_of(&queue.name)),
+                ..settings(topology, queue, prefix, retry_delay(&queue.name))
+            },
         );
     }
 
@@ -45,7 +58,16 @@ pub fn layout(topology: &Topology, queues: &[&QueueInfo], all_exchanges: bool, p
         .keys()
         .for_each(|name| _ = topology.alternate(name).map(|to| falls_back.entry(to).or_default().push(name.clone())));
     let used = layout.queues.values().flat_map(|queue| &queue.bindings).map(|binding| &binding.exchange);
-    let unused = topology.exchanges.keys().filter(|name| all_exchanges && !name.starts_with("amq."));
+    let of_machinery = topology.queues.values().filter(|queue| topology.machinery(queue).is_some());
+    let of_machinery: HashSet<_> =
+        of_machinery.flat_map(|queue| topology.bindings_of(&queue.name)).map(|binding| &binding.source).collect();
+    let is_machinery = |name: &String| {
+        of_machinery.contains(name)
+            || delivers_delayed(name)
+            || topology.machinery(&QueueInfo { name: name.clone(), ..QueueInfo::default() }).is_some()
+    };
+    let unused =
+        topology.exchanges.keys().filter(|name| all_exchanges && !name.starts_with("amq.") && !is_machinery(name));
     let mut todo = Vec::from_iter(used.chain(unused).collect::<BTreeSet<_>>().into_iter().cloned());
     while let Some(name) = todo.pop() {
         if let Some(kind) =
@@ -78,8 +100,19 @@ pub fn layout(topology: &Topology, queues: &[&QueueInfo], all_exchanges: bool, p
     (layout, warnings)
 }
 
-fn settings(topology: &Topology, real: &QueueInfo) -> Queue {
+fn settings(topology: &Topology, real: &QueueInfo, prefix: &str, retry_delay: Option<Duration>) -> Queue {
     let (settings, mut queue) = (topology.settings(real), Queue::default());
+    if let Some(delay) = retry_delay {
+        queue.visibility_timeout =
+            Duration::from_secs(delay.as_secs_f64().ceil() as u64).clamp(Duration::from_secs(1), Queue::MAX_VISIBILITY);
+    }
+    if let Some((framework, Recognition::Surely)) = topology.framework(real) {
+        queue.format = Format::of(framework);
+        queue.name =
+            Some(legalise(&(framework.sqs_name)(prefix, &real.name))).filter(|name| *name != legalise(&real.name));
+        queue.visibility_timeout = framework.visibility_timeout.unwrap_or(queue.visibility_timeout);
+        queue.max_receives = framework.max_receives.unwrap_or(queue.max_receives);
+    }
     if settings.single_active_consumer() {
         queue.order_by = Some(OrderBy::Queue);
     }

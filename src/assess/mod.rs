@@ -8,7 +8,7 @@ mod queue;
 mod update;
 mod yaml;
 
-pub use assessment::Assessment;
+pub use assessment::{Assessment, Workers};
 pub use cost::{Cost, Prices, Traffic};
 pub use fit::{Fit, QueueAssessment, Reason};
 pub use update::Update;

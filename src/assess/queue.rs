@@ -1,12 +1,16 @@
 //! What each RabbitMQ feature becomes on SQS.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use super::{Fit, Reason};
 use crate::{
+    format::{Machinery, Recognition},
     mapping::{ExchangeKind, Paths},
     message::Message,
-    plan::{Finding, untakeable},
+    plan::untakeable,
     problem::Problem,
     routing::{Numbers, Router},
     topology::{QueueInfo, Topology},
@@ -77,8 +81,24 @@ impl<'a> Judge<'a> {
         judge
     }
 
+    /// How long the queue's failed messages wait before they come back.
+    pub fn retry_delay(&self, queue: &str) -> Option<Duration> {
+        let wait = &self.topology.queues[*self.retried.get(queue)?];
+        Some(Duration::from_millis(self.topology.settings(wait).number("message-ttl")? as u64))
+    }
+
     pub fn reasons(&self, queue: &QueueInfo, paths: &Paths) -> Vec<Reason> {
         let name = queue.name.as_str();
+        if let Some((framework, machinery)) = self.topology.machinery(queue) {
+            let (what, on_sqs) = match machinery {
+                Machinery::Control => ("control messages or events", "its SQS transport does without them"),
+                Machinery::Delay => ("work that is to run later", framework.delayed_work),
+                Machinery::Failed => {
+                    ("work that has failed", "new failures stay in SQS; deal with these where they are")
+                }
+            };
+            return stays(&format!("{} keeps {what} in it, so it is left out", framework.title), on_sqs);
+        }
         match () {
             () if queue.kind() == "stream" => stays(
                 "it is a stream, which consumers replay",
@@ -118,7 +138,9 @@ impl<'a> Judge<'a> {
         match (dead_letter_exchange, self.retried.get(name)) {
             (_, Some(wait)) => change(
                 format!("it retries through the wait queue {wait:?}"),
-                &format!("set visibility_timeout to the delay and leave a failed message undeleted; {redrive}"),
+                &format!(
+                    "visibility_timeout is that delay, so leave a failed message undeleted, and finish a good one within it; {redrive}"
+                ),
             ),
             (Some(exchange), _) if !exchange.is_empty() && topology.kind(exchange).is_none() => {
                 change(
@@ -139,6 +161,13 @@ impl<'a> Judge<'a> {
                 "SQS drops what outlives its retention, so that stays at 14 days; compare SentTimestamp in the consumer. If this is a wait queue, leave it",
             ),
             (None, _) => {}
+        }
+        match topology.framework(queue) {
+            Some((framework, Recognition::Possibly)) if framework.codec.is_some() => change(
+                format!("hopgate cannot tell whether its consumers use {}", framework.title),
+                &format!("if they do, set format: {}; a live import while they are connected may tell", framework.key),
+            ),
+            _ => {}
         }
         if settings.single_active_consumer() {
             change(
@@ -196,6 +225,13 @@ impl<'a> Judge<'a> {
         for limit in paths.limits(name).into_iter().filter(|limit| !limit.contains("only the broker can evaluate")) {
             change(limit, "keep those producers on RabbitMQ or its inbound topic, or simplify the bindings");
         }
+        if let Some((framework, Recognition::Surely)) = topology.framework(queue) {
+            let on_sqs = format!("format: {}, and its workers change as shown below", mapped.format);
+            reasons.insert(
+                0,
+                Reason { verdict: Fit::Moves, reason: format!("its consumers use {}", framework.title), on_sqs },
+            );
+        }
         let upstream: Vec<_> = paths
             .native_obstacles(name)
             .into_iter()
@@ -208,39 +244,4 @@ impl<'a> Judge<'a> {
         }));
         reasons
     }
-}
-
-/// The frameworks that the names give away, whose SQS transports expect another body.
-pub fn frameworks(topology: &Topology) -> Vec<Finding> {
-    type Sign = fn(&str) -> bool;
-    let known: [(&str, Sign, &str); 4] = [
-        (
-            "Celery",
-            |name| name == "celery" || name.contains("celery.pidbox") || name.starts_with("celeryev"),
-            "a base64 JSON envelope that holds the task's headers",
-        ),
-        (
-            "MassTransit",
-            |name| name.starts_with("MassTransit:") || name.ends_with("_skipped") || name.contains("_bus_"),
-            "its own JSON envelope and topics",
-        ),
-        ("NServiceBus", |name| name.starts_with("nsb."), "its headers in the attribute NServiceBus.AmazonSQS.Headers"),
-        (
-            "Symfony Messenger",
-            |name| name.starts_with("delay_messages_") || name == "delays",
-            "its headers in the attribute X-Symfony-Messenger",
-        ),
-    ];
-    let found = known.into_iter().filter_map(|(framework, sign, expects)| {
-        let name = topology.queues.keys().chain(topology.exchanges.keys()).find(|name| sign(name))?;
-        let text = format!(
-            "this looks like {framework}, whose SQS transport expects {expects}, while hopgate passes the body as it is"
-        );
-        Some(Finding::new(
-            name,
-            text,
-            "try its consumers on a mirror queue first, or move producers and consumers together",
-        ))
-    });
-    found.collect()
 }

@@ -134,7 +134,7 @@ fn each_feature_gets_its_verdict_and_its_sqs_way() {
         assert!(said.0 == verdict && said.1.contains(words), "{name}: {said:?}");
     }
     assert!(!said(&assessment, "ttl").1.contains("length"), "only one policy applies");
-    assert!(assessment.warnings.iter().any(|warning| warning.text.contains("Celery")));
+    assert_eq!(assessment.layout.queues["work"].visibility_timeout.as_secs(), 5);
 }
 
 #[test]
@@ -160,5 +160,37 @@ fn cost_and_quota_follow_the_rates() {
         )
         .warnings
         .is_empty()
+    );
+}
+
+#[test]
+fn frameworks_get_their_formats_and_their_machinery_stays_out() {
+    let queues = "celery w1.celery.pidbox celeryev.1 celery_delayed_0 tasks tasks.DQ tasks.XQ jobs messages \
+        delay_messages__1000_retry Sales nsb.v2.delay-level-00 submit-order submit-order_error submit-order_skipped mail:out";
+    let delays = (1..=20).map(|seconds| format!("jobs.delay.{seconds}000"));
+    let bound = "celery>celery celery.pidbox>w1.celery.pidbox celery_delayed_0>celery_delayed_0 celery_delayed_delivery>celery \
+        messages>messages delays>delay_messages__1000_retry Sales>Sales nsb.v2.delay-level-00>nsb.v2.delay-level-00 \
+        submit-order>submit-order submit-order_error>submit-order_error submit-order_skipped>submit-order_skipped";
+    let bound = Vec::from_iter(bound.split_whitespace().map(|pair| pair.split_once('>').unwrap()));
+    let exchanges =
+        bound.iter().map(|(source, _)| *source).chain(["celeryev", "reply.celery.pidbox", "nsb.v2.delay-delivery"]);
+    let assessment = assess(json!({
+        "queues": Vec::from_iter(queues.split_whitespace().map(String::from).chain(delays).map(|name| json!({"name": name}))),
+        "exchanges": Vec::from_iter(exchanges.map(|name| json!({"name": name, "type": "fanout"}))),
+        "bindings": Vec::from_iter(bound.iter().map(|(source, queue)| json!({"source": source, "destination": queue}))),
+    }));
+    let (layout, format) =
+        (&assessment.layout, |(name, queue): (&String, &crate::mapping::Queue)| format!("{name} {}", queue.format));
+    let expected = "Sales nservicebus, celery celery, jobs raw, mail:out raw, messages symfony, submit-order masstransit, tasks dramatiq";
+    assert_eq!(Vec::from_iter(layout.queues.iter().map(format)).join(", "), expected);
+    assert!(layout.exchanges.keys().eq(["Sales", "celery", "messages", "submit-order"]));
+    assert_eq!(
+        (layout.queues["celery"].visibility_timeout.as_secs(), layout.queues["jobs"].max_receives),
+        (1800, 1000)
+    );
+    assert_eq!((layout.queues["tasks"].name.as_deref(), assessment.workers.len()), (Some("_tasks"), 6));
+    assert!(
+        said(&assessment, "tasks.DQ").1.contains("only an old worker")
+            && said(&assessment, "messages").1.contains("100%")
     );
 }

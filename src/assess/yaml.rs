@@ -55,8 +55,15 @@ pub(super) fn queue_entry(assessed: &QueueAssessment, queue: &Queue) -> Entry {
         let lead = if reason.verdict == Fit::Stays { "Stays" } else { "Changes" };
         format!("{lead}: {}.", crate::printable(&reason.reason))
     });
+    let why =
+        if queue.format.is_raw() { "its own would collide in AWS" } else { "as its SQS transport will look for it" };
     let (mut settings, default) = (vec![format!("stage: {}", queue.stage)], Queue::default());
-    settings.extend(queue.name.iter().map(|name| format!("name: {}   # its own would collide in AWS", scalar(name))));
+    settings.extend(queue.name.iter().map(|name| format!("name: {}   # {why}", scalar(name))));
+    settings.extend((!queue.format.is_raw()).then(|| format!("format: {}", queue.format)));
+    settings.extend(
+        (queue.visibility_timeout != default.visibility_timeout)
+            .then(|| format!("visibility_timeout: {}s", queue.visibility_timeout.as_secs())),
+    );
     settings.extend(queue.order_by.iter().map(|order| format!("order_by: {order}")));
     settings
         .extend((queue.max_receives != default.max_receives).then(|| format!("max_receives: {}", queue.max_receives)));

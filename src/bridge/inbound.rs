@@ -12,7 +12,6 @@ use super::{
 };
 use crate::{
     contract::MAX_BATCH_ENTRIES,
-    envelope::returned,
     problem::one_line,
     rabbitmq::Publisher,
     route::{Activity, Health},
@@ -26,13 +25,7 @@ const READERS: usize = 16;
 pub async fn run(replica: &Replica, running: &Running, exchange: &str) {
     let publisher = Publisher::new(&replica.broker.connector, "inbound");
     let queue = running.route.target.name();
-    // Not mandatory: what no binding matches is dropped, as it is for any producer.
-    let to = &Destination::Exchange {
-        publisher: &publisher,
-        name: exchange,
-        prepare: returned::shelter_user_id,
-        mandatory: false,
-    };
+    let to = &Destination::Exchange(&publisher, exchange);
     let pump = Pump { aws: &replica.aws, account: &running.account, queue, to, sent_within: Pump::ANY_TIME };
     let report = |problem: Option<String>| {
         let activity = if problem.is_some() { Activity::Failing } else { Activity::Working };

@@ -164,7 +164,8 @@ impl Metrics {
             |kind: FailureKind| ErrorLabels { role: labels.role, route: labels.route.clone(), kind: kind.name() };
         let [forwarded, deduplicated, retried, parked, unsendable, rebound, unexplained, prioritised, reply_to] =
             self.counters.each_ref().map(|family| family.get_or_create_owned(labels));
-        let by_member = route.members().iter().map(|_| Counter::default()).collect();
+        let [by_member, requests_by_member] =
+            [(); 2].map(|()| route.members().iter().map(|_| Counter::default()).collect());
         let failures = FailureKind::ALL.map(|kind| self.errors.get_or_create_owned(&errors(kind)));
         let [latency, batch_fill] = [&self.latency, &self.batch_fill].map(|family| family.get_or_create_owned(labels));
         (
@@ -179,6 +180,7 @@ impl Metrics {
                 prioritised,
                 reply_to,
                 by_member,
+                requests_by_member,
                 failures,
             },
             Histograms { latency, batch_fill },

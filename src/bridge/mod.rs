@@ -19,9 +19,11 @@ mod supervisor;
 mod survey;
 mod sync;
 mod upkeep;
+mod way_back;
 
 pub use gateway::run;
 pub use pump::{Destination, Left, Pump};
 pub use replica::Replica;
 pub use report::{Polled, Report, RouteReport, listen};
 pub use upkeep::Logged;
+pub use way_back::WayBack;

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::anyhow;
 use futures_util::future::join_all;
 
+use super::way_back::WayBack;
 use crate::{
     aws::{Aws, Received},
     contract::SQS_MAX_BYTES,
-    message::Message,
+    envelope::{Deadline, returned},
+    format::{Format, Rebuilt},
     plan::Account,
     rabbitmq::{PublishError, Publisher},
     request::{Entry, FailureKind, Target},
@@ -18,13 +20,10 @@ use crate::{
 const HIDE: Duration = Duration::from_secs(30);
 
 pub enum Destination<'a> {
-    Exchange {
-        publisher: &'a Publisher,
-        name: &'a str,
-        prepare: fn(Message) -> Message,
-        /// Whether a message that reaches no queue is a failure.
-        mandatory: bool,
-    },
+    /// A user's exchange. What no binding matches is dropped, as it is for any producer.
+    Exchange(&'a Publisher, &'a str),
+    /// One RabbitMQ queue, whose consumers expect what this format was made from.
+    Back(&'a Publisher, &'a WayBack<'a>, Format),
     /// Another SQS queue, which gets each message as it is.
     Queue(&'a str),
 }
@@ -42,6 +41,8 @@ pub struct Pump<'a> {
 pub struct Pumped {
     pub received: usize,
     pub moved: usize,
+    /// Those among them whose time had run out, and which the broker has expired.
+    pub expired: usize,
     /// The messages that stay in SQS, and are hidden for now.
     pub left: Vec<Left>,
 }
@@ -53,6 +54,10 @@ pub struct Left {
     pub why: Option<anyhow::Error>,
 }
 
+fn leave(one: &Received, why: Option<anyhow::Error>) -> Left {
+    Left { id: one.id.clone(), receipt: one.receipt.clone(), why }
+}
+
 /// `Unsendable` if the destination can never take the message.
 type Passed = Result<(), PublishError>;
 
@@ -61,7 +66,7 @@ impl Pump<'_> {
 
     /// Moves one batch. A message is deleted only after its destination has confirmed it.
     pub async fn once(&self, poll: Duration) -> anyhow::Result<Pumped> {
-        if let Destination::Exchange { publisher, .. } = self.to {
+        if let Destination::Exchange(publisher, _) | Destination::Back(publisher, ..) = self.to {
             publisher.ready().await?;
         }
         let received = self.aws.receive(self.account, self.queue, poll, HIDE).await?;
@@ -79,21 +84,32 @@ impl Pump<'_> {
     async fn transfer(&self, received: &[Received]) -> anyhow::Result<Pumped> {
         let (meant, others): (Vec<_>, Vec<_>) =
             received.iter().partition(|one| self.sent_within.contains(&one.sent_at));
-        let leave = |one: &Received, why| Left { id: one.id.clone(), receipt: one.receipt.clone(), why };
-        let mut left = Vec::from_iter(others.into_iter().map(|one| leave(one, None)));
+        let (mut left, mut expired) = (Vec::from_iter(others.into_iter().map(|one| leave(one, None))), 0);
         let results = match *self.to {
-            Destination::Exchange { publisher, name, prepare, mandatory } => {
-                let (mut rebuilt, mut messages) = (Vec::new(), Vec::new());
-                for (one, message) in meant.iter().zip(join_all(meant.iter().map(|one| self.rebuild(one))).await) {
-                    match message {
-                        Ok(message) => {
-                            rebuilt.push(*one);
-                            messages.push(prepare(message));
-                        }
-                        Err(error) => left.push(leave(one, Some(error))),
-                    }
+            Destination::Exchange(publisher, exchange) => {
+                let (rebuilt, messages): (Vec<_>, Vec<_>) = self
+                    .rebuild_all(&meant, Format::default(), &mut left)
+                    .await
+                    .into_iter()
+                    .map(|(one, rebuilt)| (one, returned::shelter_user_id(rebuilt.message)))
+                    .unzip();
+                Vec::from_iter(rebuilt.into_iter().zip(publisher.publish_all(exchange, &messages, false).await))
+            }
+            Destination::Back(publisher, way_back, format) => {
+                let (mut results, mut by_expiry) = (Vec::new(), <[(Vec<_>, Vec<_>); 2]>::default());
+                for (one, Rebuilt { mut message, deadline }) in self.rebuild_all(&meant, format, &mut left).await {
+                    let deadline = deadline.or_else(|| Deadline::of(&message, || one.sent_at));
+                    let has_expired =
+                        deadline.is_some_and(|deadline| deadline.shorten(&mut message, crate::unix_millis()));
+                    by_expiry[usize::from(has_expired)].extend([(one, returned::wrap(message))]);
                 }
-                Vec::from_iter(rebuilt.into_iter().zip(publisher.publish_all(name, &messages, mandatory).await))
+                let [live, late] = by_expiry;
+                expired = late.0.len();
+                let for_expired = if expired > 0 { way_back.for_expired().await? } else { "" };
+                for ((rebuilt, messages), exchange) in [(live, &*way_back.exchange), (late, for_expired)] {
+                    results.extend(rebuilt.into_iter().zip(publisher.publish_all(exchange, &messages, true).await));
+                }
+                results
             }
             Destination::Queue(name) => Vec::from_iter(meant.iter().copied().zip(self.send(name, &meant).await)),
         };
@@ -113,15 +129,28 @@ impl Pump<'_> {
             self.aws.hide(self.account, self.queue, &again, HIDE / 3).await?;
             return Err(error.into());
         }
-        Ok(Pumped { received: received.len(), moved: confirmed.len(), left })
+        Ok(Pumped { received: received.len(), moved: confirmed.len(), expired, left })
     }
 
-    async fn rebuild(&self, received: &Received) -> anyhow::Result<Message> {
+    /// Those that cannot be rebuilt are left.
+    async fn rebuild_all<'r>(
+        &self,
+        received: &[&'r Received],
+        format: Format,
+        left: &mut Vec<Left>,
+    ) -> Vec<(&'r Received, Rebuilt)> {
+        let results = received.iter().zip(join_all(received.iter().map(|one| self.rebuild(one, format))).await);
+        results
+            .filter_map(|(one, result)| Some((*one, result.map_err(|why| left.push(leave(one, Some(why)))).ok()?)))
+            .collect()
+    }
+
+    async fn rebuild(&self, received: &Received, format: Format) -> anyhow::Result<Rebuilt> {
         let mut envelope = received.envelope.clone();
         if let Some(claim) = envelope.claim() {
             envelope.body = self.aws.get(&claim).await?;
         }
-        envelope.decode()
+        format.decode(&envelope)
     }
 
     async fn send(&self, queue: &str, received: &[&Received]) -> Vec<Passed> {

@@ -80,7 +80,7 @@ pub struct Replica {
 
 impl Replica {
     pub fn new(mapping: &Mapping, broker: Broker, aws: Arc<Aws>) -> anyhow::Result<Arc<Self>> {
-        let shared = Shared::new(&mapping.gateway, mapping.aws.bucket.clone());
+        let shared = Shared::new(&mapping.gateway, mapping.aws.bucket.clone(), (Instant::now(), crate::unix_millis()));
         Ok(Arc::new(Self {
             name: format!("{}-{:06x}", crate::host_name(), fastrand::u32(..1 << 24)),
             shared_cache: SharedCache::new(mapping)?,

@@ -39,7 +39,6 @@ pub struct RouteReport {
     pub health: Health,
     #[serde(rename = "drift")]
     pub rebound: u64,
-    pub reply_to: u64,
     pub members: Vec<MemberReport>,
 }
 
@@ -50,6 +49,9 @@ pub struct MemberReport {
     pub sent: u64,
     /// Messages a second.
     pub rate: f64,
+    /// Whether a message lately came from a sender that waits for a reply in RabbitMQ.
+    #[serde(default)]
+    pub has_requests: bool,
 }
 
 /// What one replica finds out for all.

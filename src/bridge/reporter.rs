@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     convert::Infallible,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use tokio::time::{sleep, timeout};
@@ -24,30 +24,41 @@ use crate::{
 /// A rate is an average over this many reports.
 const RATE_REPORTS: usize = 10;
 
-/// By route and member, the latest counts of what was sent.
-type Samples = HashMap<(String, String), VecDeque<(Instant, u64)>>;
+/// A request counts as recent for this long.
+const RECENT: Duration = Duration::from_secs(60);
+
+/// What is remembered of one member of one route.
+#[derive(Default)]
+struct Past {
+    /// The latest counts of what was sent.
+    sent: VecDeque<(Instant, u64)>,
+    requests: u64,
+    last_request: Option<Instant>,
+}
+
+/// By route and member.
+type Samples = HashMap<(String, String), Past>;
 
 fn route_report(running: &Running, earlier: &mut Samples, latest: &mut Samples) -> RouteReport {
     let (Running { route, counters, .. }, now) = (running, Instant::now());
-    let members = route.members().iter().zip(&counters.by_member).map(|(member, sent)| {
-        let (key, sent) = ((route.queue.clone(), member.queue.clone()), sent.get());
-        let mut samples = earlier.remove(&key).unwrap_or_default();
-        // The count starts again when the route does.
-        samples.retain(|(_, before)| *before <= sent);
-        let rate = samples.front().map_or(0.0, |(at, before)| (sent - before) as f64 / (now - *at).as_secs_f64());
-        samples.push_back((now, sent));
-        samples.drain(..samples.len().saturating_sub(RATE_REPORTS));
-        latest.insert(key, samples);
-        MemberReport { queue: member.queue.clone(), sent, rate }
+    let counts = counters.by_member.iter().zip(&counters.requests_by_member);
+    let members = route.members().iter().zip(counts).map(|(member, (sent, requests))| {
+        let (key, sent, requests) = ((route.queue.clone(), member.queue.clone()), sent.get(), requests.get());
+        let mut past = earlier.remove(&key).unwrap_or_default();
+        // The counts start again when the route does.
+        past.sent.retain(|(_, before)| *before <= sent);
+        let rate = past.sent.front().map_or(0.0, |(at, before)| (sent - before) as f64 / (now - *at).as_secs_f64());
+        past.sent.push_back((now, sent));
+        past.sent.drain(..past.sent.len().saturating_sub(RATE_REPORTS));
+        if std::mem::replace(&mut past.requests, requests) != requests && requests > 0 {
+            past.last_request = Some(now);
+        }
+        let has_requests = past.last_request.is_some_and(|at| now - at < RECENT);
+        latest.insert(key, past);
+        MemberReport { queue: member.queue.clone(), sent, rate, has_requests }
     });
     let (members, health) = (members.collect(), locked(&running.health).clone());
-    RouteReport {
-        queue: route.queue.clone(),
-        health,
-        rebound: counters.rebound.get(),
-        reply_to: counters.reply_to.get(),
-        members,
-    }
+    RouteReport { queue: route.queue.clone(), health, rebound: counters.rebound.get(), members }
 }
 
 /// By route, member and kind, the count of messages when the member was last marked.

@@ -69,6 +69,13 @@ pub enum Command {
         /// NAME=TEXT, or NAME:=JSON for a number, true or false; repeat CC for several keys
         #[arg(short = 'H', long = "header", value_name = "NAME=VALUE")]
         headers: Vec<String>,
+        /// The body, and these two properties, for an order_by that reads them
+        #[arg(long, default_value = "", hide_default_value = true)]
+        body: String,
+        #[arg(long, value_name = "ID")]
+        message_id: Option<String>,
+        #[arg(long, value_name = "ID")]
+        correlation_id: Option<String>,
     },
     /// Show how RabbitMQ and AWS differ from the mapping; exit 3 if they do
     #[command(after_help = "Examples:\n  hopgate plan --json\n  hopgate plan --check --format markdown > plan.md")]

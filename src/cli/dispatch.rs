@@ -23,7 +23,9 @@ async fn dispatch(context: &Context, command: Command) -> anyhow::Result<Exit> {
     match command {
         Command::Import(args) => import::import(context, args).await,
         Command::Check { deny_warnings } => offline::check(context, deny_warnings),
-        Command::Route { exchange, key, headers } => offline::route(context, &exchange, key, &headers),
+        Command::Route { exchange, key, headers, body, message_id, correlation_id } => {
+            offline::route(context, &exchange, &offline::message(key, &headers, body, [message_id, correlation_id])?)
+        }
         Command::Export(what) => offline::export(context, what),
         Command::Plan { format, check } => change::plan(context, format, check).await,
         Command::Apply { .. } => change::apply(context).await,

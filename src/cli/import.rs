@@ -61,7 +61,10 @@ async fn from_broker(context: &Context, vhost: Option<&str>, is_update: bool) ->
         }
     };
     vhost.inspect(|vhost| settings.nodes.iter_mut().for_each(|node| node.vhost = (*vhost).into()));
-    Broker::new(&settings, Names::default())?.management.current_topology().await
+    let management = Broker::new(&settings, Names::default())?.management;
+    let mut topology = management.current_topology().await?;
+    topology.clients = management.clients().await?;
+    Ok(topology)
 }
 
 fn traffic(args: &Import, topology: &Topology) -> anyhow::Result<Traffic> {

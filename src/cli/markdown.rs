@@ -62,8 +62,9 @@ pub fn assessment(assessment: &Assessment) -> String {
         .map(line)
         .collect();
     format!(
-        "# Assessment of {}\n\n{summary} {cost}\n\n{body}\n{}",
+        "# Assessment of {}\n\n{summary} {cost}\n\n{body}\n{}{}",
         escaped(&assessment.vhost),
+        assessment.workers.iter().map(|one| render::workers(one, escaped)).collect::<String>(),
         assessment.warnings.iter().map(item).collect::<String>()
     )
 }

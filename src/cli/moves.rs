@@ -130,7 +130,13 @@ pub async fn rollback(context: &Context, selection: &Selection, include_dlq: boo
     let lines = results.iter().map(|(name, result)| {
         let kept = (result.dead_letters > 0 && !include_dlq)
             .then(|| format!(" Its dead-letter queue keeps {}; --include-dlq returns them.", result.dead_letters));
-        format!("{name} is at rabbitmq. Returned {}.{}\n", count(result.returned, "message"), kept.unwrap_or_default())
+        let expired = (result.expired > 0).then(|| format!(", of which {} had expired", result.expired));
+        format!(
+            "{name} is at rabbitmq. Returned {}{}.{}\n",
+            count(result.returned, "message"),
+            expired.unwrap_or_default(),
+            kept.unwrap_or_default()
+        )
     });
     context.out.result(&value, || {
         findings("note", &notes)

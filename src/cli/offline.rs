@@ -11,9 +11,10 @@ use super::{
     render::{count, findings},
 };
 use crate::{
+    envelope::Identity,
     export::{self, Role},
     mapping::{Hop, Paths, suggest},
-    message::{Message, Value},
+    message::{Message, Property, Value},
     plan::{Account, Finding, Resources, quota_warnings},
     routing::{Scalar, native_attributes},
 };
@@ -42,8 +43,13 @@ pub fn check(context: &Context, deny_warnings: bool) -> anyhow::Result<Exit> {
     Ok(Exit::check(!deny_warnings || warnings.is_empty()))
 }
 
-fn message(key: String, headers: &[String]) -> anyhow::Result<Message> {
-    let (mut message, mut copies) = (Message { routing_key: key.into(), ..Message::default() }, Vec::new());
+/// `ids` are the message id and the correlation id.
+pub fn message(key: String, headers: &[String], body: String, ids: [Option<String>; 2]) -> anyhow::Result<Message> {
+    let (mut message, mut copies) =
+        (Message { routing_key: key.into(), body: body.into(), ..Message::default() }, Vec::new());
+    for (property, id) in [Property::MessageId, Property::CorrelationId].into_iter().zip(ids) {
+        id.inspect(|id| message.set_text(property, id));
+    }
     for header in headers {
         let malformed = || {
             bad_input(
@@ -67,8 +73,8 @@ fn message(key: String, headers: &[String]) -> anyhow::Result<Message> {
     Ok(message)
 }
 
-pub fn route(context: &Context, exchange: &str, key: String, headers: &[String]) -> anyhow::Result<Exit> {
-    let (layout, message) = (context.mapping()?.layout, message(key.clone(), headers)?);
+pub fn route(context: &Context, exchange: &str, message: &Message) -> anyhow::Result<Exit> {
+    let (layout, key) = (context.mapping()?.layout, String::from_utf8_lossy(&message.routing_key));
     let paths = Paths::new(&layout);
     let (hops, attributes) = match exchange {
         "" | "amq.default" => {
@@ -83,9 +89,9 @@ pub fn route(context: &Context, exchange: &str, key: String, headers: &[String])
         }
         _ if layout.exchanges.contains_key(exchange) => {
             let hops = paths
-                .route(exchange, &message)
+                .route(exchange, message)
                 .map_err(|why| bad_input(why, "its queues are served by take, which needs no evaluation"))?;
-            (hops, native_attributes(&paths.rules_after(exchange), &message))
+            (hops, native_attributes(&paths.rules_after(exchange), message))
         }
         _ => {
             return Err(bad_input(
@@ -110,8 +116,18 @@ pub fn route(context: &Context, exchange: &str, key: String, headers: &[String])
         .chain(missed)
         .collect();
     let topic = layout.exchanges.contains_key(exchange).then(|| layout.topic_name(exchange));
-    let value =
-        json!({"queues": queues, "attributes": attributes.as_ref().ok(), "topic": topic, "hops": hops, "notes": notes});
+    let group = layout.exchanges.get(exchange).and_then(|exchange| exchange.order()).map(|order| order.group(message));
+    // A new one each time: SNS drops a message whose id it has seen in the last five minutes.
+    let deduplication_id = group.as_ref().map(|_| Identity::unique().delivery_id(()));
+    let value = json!({
+        "queues": queues,
+        "attributes": attributes.as_ref().ok(),
+        "topic": topic,
+        "group_id": group,
+        "deduplication_id": deduplication_id,
+        "hops": hops,
+        "notes": notes,
+    });
     context.out.result(&value, || {
         let hop = |Hop { exchange, to, to_queue, because }: &Hop| match layout.queues.get(to).filter(|_| *to_queue) {
             Some(queue) => format!("{exchange} -> {to} (at {}): {because}\n", queue.stage),
@@ -123,6 +139,9 @@ pub fn route(context: &Context, exchange: &str, key: String, headers: &[String])
         }
         if let Some((topic, attributes)) = topic.zip(attributes.ok()) {
             text += &format!("A native producer publishes to {topic} with the attributes {}\n", json!(attributes));
+            text.extend(group.iter().map(|group| {
+                format!("It sets MessageGroupId to {group:?}, and a new MessageDeduplicationId for each message.\n")
+            }));
         }
         text + &findings("note", &notes)
     })

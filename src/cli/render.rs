@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
 
 use crate::{
-    assess::{Assessment, Fit, Update},
+    assess::{Assessment, Fit, Update, Workers},
     flow::BreakerState,
     mapping::Producers,
     migrate::{
@@ -255,11 +255,23 @@ pub fn assessment_parts(assessment: &Assessment) -> (Vec<[String; 4]>, String, S
     (rows, summary, cost)
 }
 
+/// The lines of configuration are indented, which makes them code in Markdown too.
+pub fn workers(workers: &Workers, escape: fn(&str) -> String) -> String {
+    let Workers { framework, queues, configuration, delayed_work } = workers;
+    let more = if queues.len() > 1 { format!(" and {} more", queues.len() - 1) } else { String::new() };
+    let lines: String = configuration.lines().map(|line| format!("    {line}\n")).collect();
+    format!(
+        "For the {framework} workers of {}{more}:\n\n{lines}\nDelayed work: {delayed_work}.\n\n",
+        escape(&queues[0])
+    )
+}
+
 pub fn assessment(assessment: &Assessment) -> String {
     let (rows, summary, cost) = assessment_parts(assessment);
     format!(
-        "{}\n{}{summary}\n{cost}\n",
+        "{}\n{}{}{summary}\n{cost}\n",
         table(ASSESSMENT_HEADER, rows, Some(140)),
+        assessment.workers.iter().map(|one| workers(one, printable)).collect::<String>(),
         findings("warning", &assessment.warnings)
     )
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Data, Envelope, FREE_ATTRIBUTES};
+use super::{Data, Deadline, Envelope, FREE_ATTRIBUTES};
 use crate::{attribute, contract::MAX_ATTRIBUTES, message::Message};
 
 const POINTER_CLASS: &str = "software.amazon.payloadoffloading.PayloadS3Pointer";
@@ -28,8 +28,16 @@ pub struct Room<'a> {
 impl Envelope {
     /// Encodes a message so that it fits, or says why it cannot. With an upload, the envelope is for
     /// the first of `to` alone: each queue gets an object of its own, since its consumer may delete it.
-    pub fn fit(message: &Message, to: &[&str], pins: &[String], room: Room) -> Result<(Self, Option<Upload>), String> {
-        let mut envelope = Self::encode(message, to.iter().copied(), pins);
+    pub fn fit(
+        message: &Message,
+        to: &[&str],
+        pins: &[String],
+        deadline: Option<Deadline>,
+        room: Room,
+    ) -> Result<(Self, Option<Upload>), String> {
+        let mut envelope = Self::encode_within(message, to.iter().copied(), pins, deadline, FREE_ATTRIBUTES);
+        let full = envelope.attributes.len() == MAX_ATTRIBUTES;
+        envelope.show_deadline(deadline);
         let size = envelope.size();
         let too_large =
             |remedy| format!("it is {size} bytes as encoded, and the limit is {}; {remedy}", room.max_bytes);
@@ -39,10 +47,10 @@ impl Envelope {
         let bucket = room.bucket.ok_or_else(|| {
             too_large("`parked replay` sends up to 1 MiB straight to SQS, and with aws.bucket any size")
         })?;
-        let full = envelope.attributes.len() == MAX_ATTRIBUTES;
-        envelope = Self::encode_within(message, [to[0]], pins, FREE_ATTRIBUTES - usize::from(full));
+        envelope = Self::encode_within(message, [to[0]], pins, deadline, FREE_ATTRIBUTES - usize::from(full));
         let claim = Claim { bucket: bucket.into(), key: format!("hopgate/{}/{:032x}", to[0], fastrand::u128(..)) };
         envelope.attributes.push((attribute::CLAIM_SIZE.into(), Data::Number(envelope.body.len().to_string())));
+        envelope.show_deadline(deadline);
         let body = std::mem::replace(&mut envelope.body, serde_json::json!([POINTER_CLASS, claim]).to_string().into());
         if envelope.size() > room.max_bytes {
             return Err(too_large("its headers alone are too large"));

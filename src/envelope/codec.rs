@@ -8,7 +8,8 @@ use bytes::Bytes;
 
 use super::{
     data::Data,
-    rest::{self, Rest},
+    deadline::Deadline,
+    rest::{self, Remainder, Rest},
 };
 use crate::{
     attribute, contract,
@@ -50,8 +51,8 @@ pub struct Envelope {
     pub attributes: Vec<(Cow<'static, str>, Data)>,
 }
 
-/// Labels need no escapes.
-fn array<'a>(labels: impl IntoIterator<Item = &'a str>) -> String {
+/// The value of `hopgate_to`. Labels need no escapes.
+pub fn array<'a>(labels: impl IntoIterator<Item = &'a str>) -> String {
     let mut text = String::with_capacity(64);
     text.push('[');
     for label in labels {
@@ -63,13 +64,14 @@ fn array<'a>(labels: impl IntoIterator<Item = &'a str>) -> String {
 impl Envelope {
     /// Wraps a message for the queues labelled `to`. Headers named in `pins` come first.
     pub fn encode<'a>(message: &Message, to: impl IntoIterator<Item = &'a str>, pins: &[String]) -> Self {
-        Self::encode_within(message, to, pins, FREE_ATTRIBUTES)
+        Self::encode_within(message, to, pins, None, FREE_ATTRIBUTES)
     }
 
     pub(super) fn encode_within<'a>(
         message: &Message,
         to: impl IntoIterator<Item = &'a str>,
         pins: &[String],
+        deadline: Option<Deadline>,
         free: usize,
     ) -> Self {
         let mut attributes = Vec::with_capacity(contract::MAX_ATTRIBUTES);
@@ -84,6 +86,7 @@ impl Envelope {
         attributes.extend(key.map(|key| (attribute::ROUTING_KEY.into(), Data::String(key.into()))));
 
         let mut rest = Rest::of(message, key.is_none());
+        rest.deadline = deadline;
         let names = message.headers.iter().filter_map(|(name, _)| str::from_utf8(name).ok());
         let candidates = (pins.iter().map(|name| Candidate::Header(name)))
             .chain(PREFERRED)
@@ -96,6 +99,24 @@ impl Envelope {
         attributes.extend(chosen.take(free));
         attributes.push((attribute::AMQP.into(), Data::Binary(rest.to_json())));
         Self { body, attributes }
+    }
+
+    /// Shows the deadline to the consumer, if an attribute is free.
+    pub fn show_deadline(&mut self, deadline: Option<Deadline>) {
+        let has_room = self.attributes.len() < contract::MAX_ATTRIBUTES;
+        if let Some(deadline) = deadline.filter(|_| has_room && self.attribute(attribute::EXPIRES_AT).is_none()) {
+            self.attributes.push((attribute::EXPIRES_AT.into(), Data::String(deadline.text())));
+        }
+    }
+
+    /// What `hopgate_amqp` says, if hopgate sent this. Beside a framework's body it is base64 text.
+    pub fn remainder(&self) -> anyhow::Result<Option<Remainder>> {
+        let json = match self.attribute(attribute::AMQP) {
+            None => return Ok(None),
+            Some(Data::String(text)) => &BASE64.decode(text).context("hopgate_amqp is damaged")?,
+            Some(data) => data.bytes(),
+        };
+        rest::from_json(json).map(Some)
     }
 
     /// The size that AWS counts against its limit.
@@ -112,8 +133,8 @@ impl Envelope {
     /// Rebuilds the message that `encode` was given. A native producer's message becomes a
     /// persistent one, with its attributes as the routing key, properties and headers.
     pub fn decode(&self) -> anyhow::Result<Message> {
-        let rest = self.attribute(attribute::AMQP).map_or(NATIVE, Data::bytes);
-        let (mut message, types) = rest::from_json(rest)?;
+        let Remainder { mut message, types, deadline, .. } =
+            self.remainder()?.map_or_else(|| rest::from_json(NATIVE), Ok)?;
         message.body = match self.attribute(attribute::ENCODING).map(Data::bytes) {
             None => self.body.clone(),
             Some(b"empty") => Bytes::new(),
@@ -132,6 +153,7 @@ impl Envelope {
                     _,
                 ) => {}
                 (name, _) if name.starts_with(attribute::ROUTING_TAIL) || name.starts_with(attribute::TYPED) => {}
+                (attribute::EXPIRES_AT, _) if deadline.is_some_and(|deadline| deadline.text().as_bytes() == bytes) => {}
                 (attribute::ROUTING_KEY, _) => message.routing_key = bytes,
                 (_, Some(property)) if property.is_number() => {
                     message.set(property, Field::Number(str::from_utf8(&bytes)?.parse()?));

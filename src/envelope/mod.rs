@@ -3,6 +3,7 @@
 mod claim;
 mod codec;
 mod data;
+mod deadline;
 mod identity;
 mod key;
 mod parked;
@@ -10,11 +11,13 @@ mod rest;
 pub mod returned;
 
 pub use claim::{Claim, Room, Upload};
-pub use codec::{Envelope, FREE_ATTRIBUTES};
+pub use codec::{Envelope, FREE_ATTRIBUTES, array};
 pub use data::Data;
+pub use deadline::Deadline;
 pub use identity::{Identity, digest};
 pub use key::{Key, OrderBy};
 pub use parked::Parked;
+pub use rest::Rest;
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value as Json, json};
 
-use super::Data;
+use super::{Data, Deadline};
 use crate::{
     attribute, contract,
     message::{Field, Message, Property, Table, Value, Width},
@@ -33,6 +33,19 @@ pub struct Rest<'a> {
     taken_headers: Vec<usize>,
     /// The types of the taken headers that are not text.
     types: BTreeMap<&'a str, &'static str>,
+    pub deadline: Option<Deadline>,
+    /// The framework whose form the body has, if it is not raw.
+    pub format: Option<&'static str>,
+}
+
+/// What the attribute says.
+pub struct Remainder {
+    /// The part of the message that it holds.
+    pub message: Message,
+    /// The types of the headers that are attributes and not text.
+    pub types: BTreeMap<String, String>,
+    pub deadline: Option<Deadline>,
+    pub format: Option<String>,
 }
 
 impl<'a> Rest<'a> {
@@ -43,6 +56,8 @@ impl<'a> Rest<'a> {
             taken_properties: Default::default(),
             taken_headers: Vec::new(),
             types: BTreeMap::new(),
+            deadline: None,
+            format: None,
         }
     }
 
@@ -107,6 +122,12 @@ impl Serialize for Rest<'_> {
         if !self.types.is_empty() {
             map.serialize_entry("types", &self.types)?;
         }
+        if let Some(deadline) = self.deadline {
+            map.serialize_entry(attribute::EXPIRES_AT, &deadline)?;
+        }
+        if let Some(format) = self.format {
+            map.serialize_entry("format", format)?;
+        }
         map.end()
     }
 }
@@ -154,8 +175,7 @@ fn content(value: &Value) -> Json {
     }
 }
 
-/// The part of a message that the attribute holds, and the types of the headers that it does not.
-pub fn from_json(bytes: &[u8]) -> anyhow::Result<(Message, BTreeMap<String, String>)> {
+pub fn from_json(bytes: &[u8]) -> anyhow::Result<Remainder> {
     let json: BTreeMap<String, Json> = serde_json::from_slice(bytes).context("hopgate_amqp is not a JSON object")?;
     ensure!(json.get("v") == Some(&FORMAT.into()), "hopgate_amqp has a format that only a later hopgate reads");
     let (mut message, mut types) = (Message::default(), BTreeMap::new());
@@ -170,7 +190,8 @@ pub fn from_json(bytes: &[u8]) -> anyhow::Result<(Message, BTreeMap<String, Stri
             _ => {}
         }
     }
-    Ok((message, types))
+    let (deadline, format) = (json.get(attribute::EXPIRES_AT).map(read), json.get("format").map(read));
+    Ok(Remainder { message, types, deadline: deadline.transpose()?, format: format.transpose()? })
 }
 
 fn read<'a, T: serde::Deserialize<'a>>(json: &'a Json) -> anyhow::Result<T> {

@@ -46,7 +46,7 @@ fn value(rng: &mut Rng, depth: usize) -> Value {
     }
 }
 
-fn message(rng: &mut Rng) -> Message {
+pub fn message(rng: &mut Rng) -> Message {
     let mut message = Message { exchange: bytes(rng), routing_key: bytes(rng), body: bytes(rng), ..Message::default() };
     for property in Property::ALL {
         if rng.usize(..3) == 0 {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Paths, Queue};
 use crate::{
+    format::delivers_delayed,
     message::Message,
     routing::{Numbers, Router, Rule},
 };
@@ -14,7 +15,7 @@ pub enum Arrival {
     Unexplained,
     /// By its name, to a queue that has bindings too.
     ByName,
-    /// By the name of a work queue, or perhaps through an alternate exchange.
+    /// By the name of a work queue, or perhaps through an alternate exchange or a framework's delays.
     Possible,
     /// Through the bindings, so a tap with the same bindings got it too.
     Bound,
@@ -59,6 +60,9 @@ impl Arrivals {
         move |message| {
             if message.exchange.is_empty() {
                 return if edges.is_empty() { Arrival::Possible } else { Arrival::ByName };
+            }
+            if str::from_utf8(&message.exchange).is_ok_and(delivers_delayed) {
+                return Arrival::Possible;
             }
             let (mut best, mut todo, mut seen) =
                 (Arrival::Unexplained, vec![(&message.exchange[..], Arrival::Bound)], Vec::new());

@@ -11,6 +11,7 @@ use crate::{
     contract::SNS_MAX_BYTES,
     envelope::OrderBy,
     flow::duration,
+    format::Format,
     routing::{HeaderRule, Match, Rule, Scalar},
 };
 
@@ -81,6 +82,9 @@ pub struct Queue {
     /// Stands for the RabbitMQ name in AWS names.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// What its SQS consumer expects.
+    #[serde(skip_serializing_if = "Format::is_raw")]
+    pub format: Format,
     /// Who owns it. Commands select by this with --team.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub team: Option<String>,
@@ -112,6 +116,7 @@ pub struct Queue {
 
 impl Queue {
     pub const MAX_RETENTION: Duration = Duration::from_secs(14 * 24 * 3600);
+    pub const MAX_VISIBILITY: Duration = Duration::from_secs(12 * 3600);
     pub const MIN_RETENTION: Duration = Duration::from_secs(60);
 }
 
@@ -127,6 +132,7 @@ impl Default for Queue {
             max_receives: 10,
             visibility_timeout: Duration::from_secs(30),
             retention: Self::MAX_RETENTION,
+            format: Format::default(),
             team: None,
             health: Thresholds::default(),
         }

@@ -153,6 +153,9 @@ impl<'a> Paths<'a> {
 
     /// Why no tap can give this queue exactly what RabbitMQ does, if that is so.
     pub fn untappable(&self, queue: &'a Queue) -> Option<String> {
+        if !queue.format.passes_filters() && !queue.bindings.is_empty() {
+            return Some(format!("SNS's filters would drop messages in the format {}", queue.format));
+        }
         let exchanges: BTreeSet<_> = queue.bindings.iter().map(|binding| binding.exchange.as_str()).collect();
         let mut reached = BTreeMap::new();
         for &exchange in &exchanges {

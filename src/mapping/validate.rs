@@ -238,7 +238,7 @@ fn queue(name: &str, queue: &Queue) -> Checked {
     if !(Queue::MIN_RETENTION..=Queue::MAX_RETENTION).contains(&queue.retention) {
         return fail(&at("retention"), "SQS does not allow this retention", "use 1m to 14d");
     }
-    if queue.visibility_timeout > Duration::from_secs(12 * 3600) || queue.visibility_timeout.subsec_nanos() > 0 {
+    if queue.visibility_timeout > Queue::MAX_VISIBILITY || queue.visibility_timeout.subsec_nanos() > 0 {
         return fail(&at("visibility_timeout"), "SQS does not allow this timeout", "use whole seconds, up to 12h");
     }
     if !(Duration::from_secs(1)..=Duration::from_secs(24 * 3600)).contains(&queue.health.patience) {

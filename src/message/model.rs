@@ -130,6 +130,27 @@ impl Message {
         Some(String::from_utf8_lossy(id).into_owned())
     }
 
+    /// The property, if it is UTF-8 text.
+    pub fn text(&self, property: Property) -> Option<&str> {
+        if let Field::Text(text) = self.property(property)? { str::from_utf8(text).ok() } else { None }
+    }
+
+    /// The headers that are UTF-8 text.
+    pub fn text_headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.headers.iter().filter_map(|(name, value)| match value {
+            Value::Text(text) => str::from_utf8(name).ok().zip(str::from_utf8(text).ok()),
+            _ => None,
+        })
+    }
+
+    pub fn text_header(&self, name: &str) -> Option<&str> {
+        if let Value::Text(text) = self.header(name)? { str::from_utf8(text).ok() } else { None }
+    }
+
+    pub fn set_text(&mut self, property: Property, text: &str) {
+        self.set(property, Field::Text(Bytes::copy_from_slice(text.as_bytes())));
+    }
+
     pub fn property(&self, property: Property) -> Option<&Field> {
         self.properties[property as usize].as_ref()
     }

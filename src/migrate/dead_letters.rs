@@ -11,12 +11,12 @@ use super::{
 };
 use crate::{
     aws::Received,
-    bridge::{Destination, Pump},
+    bridge::{Destination, Pump, WayBack},
     change::for_each,
     contract::MAX_BATCH_ENTRIES,
-    envelope::returned,
+    format::Format,
     mapping::{Side, Stage},
-    plan::{Applied, Finding, Op},
+    plan::{Applied, Finding},
     problem::one_line,
     rabbitmq::{Lock, Publisher},
 };
@@ -48,10 +48,11 @@ pub struct DeadLetter {
 }
 
 impl DeadLetter {
-    fn of(received: &Received) -> Self {
-        let (message, text) = (received.envelope.decode().unwrap_or_default(), |bytes: &[u8]| {
-            String::from_utf8_lossy(bytes).into_owned()
-        });
+    fn of(received: &Received, format: Format) -> Self {
+        let (message, text) =
+            (format.decode(&received.envelope).map(|rebuilt| rebuilt.message).unwrap_or_default(), |bytes: &[u8]| {
+                String::from_utf8_lossy(bytes).into_owned()
+            });
         Self {
             sqs_id: received.id.clone(),
             sent_at: crate::utc(received.sent_at / 1000),
@@ -81,14 +82,21 @@ impl Migration {
         let look = async |(name, side): (&String, Side)| {
             let [_, sqs_queue] = applied.layout.queue_names(name, side);
             let total = self.aws.depth(&applied.account, &sqs_queue).await?.unwrap_or_default().total();
-            let messages = self.peek(applied, &sqs_queue, limit.min(total as usize)).await?;
+            let messages =
+                self.peek(applied, &sqs_queue, applied.layout.queues[name].format, limit.min(total as usize)).await?;
             anyhow::Ok(DeadLetterQueue { queue: name.clone(), side, sqs_queue, total, messages })
         };
         self.progress.begin("Reading the dead-letter queues", 0);
         Ok(for_each(sides, &look).await?.into_iter().filter(|found| found.total > 0).collect())
     }
 
-    async fn peek(&self, applied: &Applied, queue: &str, count: usize) -> anyhow::Result<Vec<DeadLetter>> {
+    async fn peek(
+        &self,
+        applied: &Applied,
+        queue: &str,
+        format: Format,
+        count: usize,
+    ) -> anyhow::Result<Vec<DeadLetter>> {
         let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
         while all.len() < count {
             let mut batch = self.aws.receive(&applied.account, queue, POLL, HIDE).await?;
@@ -96,7 +104,7 @@ impl Migration {
             if batch.is_empty() {
                 break;
             }
-            all.extend(batch.iter().map(|one| (one.receipt.clone(), DeadLetter::of(one))));
+            all.extend(batch.iter().map(|one| (one.receipt.clone(), DeadLetter::of(one, format))));
         }
         for batch in all.chunks(MAX_BATCH_ENTRIES) {
             let receipts = Vec::from_iter(batch.iter().map(|(receipt, _)| receipt.as_str()));
@@ -115,18 +123,21 @@ impl Migration {
         let ((topology, state), publisher) =
             (self.broker.survey().await?, Publisher::new(&self.broker.connector, "replay"));
         // One that fails again comes back with a later time, and is not replayed for ever.
-        let sent_within = 0..std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let sent_within = 0..crate::unix_millis();
         let (applied, effort) = (&state.applied, Effort::among(found.len()));
         self.progress.begin("Replaying", found.iter().map(|found| found.total as usize).sum());
         let replay = async |DeadLetterQueue { queue: name, side, sqs_queue, total, .. }: &DeadLetterQueue,
                             moved: &mut usize| {
-            let (target, mut exchange) = (applied.layout.queue_name(name, *side), None);
+            let (target, mut way_back) = (applied.layout.queue_name(name, *side), None);
             let to = if *side == Side::Mirror || applied.stage(name) > Stage::Mirror {
                 Destination::Queue(&target)
             } else {
                 self.require_room(applied, &topology, name, *total).await?;
-                let name = exchange.insert(self.way_back(name).await?);
-                Destination::Exchange { publisher: &publisher, name, prepare: returned::wrap, mandatory: true }
+                Destination::Back(
+                    &publisher,
+                    way_back.insert(WayBack::open(&self.broker, name).await?),
+                    applied.layout.queues[name].format,
+                )
             };
             let pump = Pump {
                 aws: &self.aws,
@@ -140,8 +151,8 @@ impl Migration {
             let stuck = transfers[0].stuck();
             *moved = transfers[0].moved();
             result?;
-            if let Some(exchange) = exchange {
-                self.broker.admin.perform(&Op::DeleteExchange(exchange)).await?;
+            if let Destination::Back(_, way_back, _) = to {
+                way_back.close().await?;
             }
             stuck.map_or(Ok(()), |(count, why)| Err(anyhow::anyhow!("{count} cannot be sent: {why}")))
         };

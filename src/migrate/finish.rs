@@ -8,6 +8,7 @@ use super::migration::Migration;
 use crate::{
     bridge::{self, Polled},
     change::{PAUSE, for_each},
+    format::Machinery,
     mapping::{Paths, Producers, Side, Stage},
     plan::{Applied, Arn, Finding, Op, Refused, Sightings},
     rabbitmq::Lock,
@@ -116,7 +117,7 @@ fn feeding_queues<'a>(applied: &Applied, topology: &'a Topology) -> Vec<&'a Stri
             exchange => exchange.is_some_and(|exchange| feeding.contains(exchange)),
         }
     });
-    leading.filter(|queue| !queue.exclusive).map(|queue| &queue.name).collect()
+    leading.filter(|queue| !queue.exclusive && topology.machinery(queue).is_none()).map(|queue| &queue.name).collect()
 }
 
 impl Migration {
@@ -194,6 +195,18 @@ impl Migration {
             let ready = self.broker.admin.counts(name).await?.unwrap_or_default().ready;
             let remedy = if *name == names.parked() { "see `hopgate parked list`" } else { "let a gateway drain it" };
             left.needed.extend((ready > 0).then(|| Finding::new(name, format!("it holds {ready} messages"), remedy)));
+        }
+        let has_moved = applied.layout.queues.values().any(|queue| queue.stage >= Stage::FULL);
+        let delays = topology
+            .queues
+            .values()
+            .filter(|queue| has_moved && matches!(topology.machinery(queue), Some((_, Machinery::Delay))));
+        for (name, held) in delays.filter_map(|queue| Some((&queue.name, queue.depth().filter(|depth| *depth > 0)?))) {
+            left.needed.push(Finding::new(
+                name,
+                format!("it holds {held} delayed messages"),
+                "keep a gateway running until it is empty",
+            ));
         }
         for name in feeding_queues(&applied, &topology) {
             let ready = self.broker.admin.counts(name).await?.unwrap_or_default().ready;

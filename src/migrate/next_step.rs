@@ -3,7 +3,7 @@
 use crate::{
     consumer::Verdict,
     mapping::{Paths, Stage},
-    plan::{Snapshot, moves_whole, untakeable},
+    plan::{Snapshot, moves_whole, unseen_by_mirror, untakeable},
     topology::{Topology, shell_quote},
 };
 
@@ -43,6 +43,8 @@ fn by_stage(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) ->
         }
     };
     let whole = moves_whole(paths.layout, queue, topology, real).is_some();
+    let is_worth_a_mirror =
+        !queue.bindings.is_empty() && paths.untappable(queue).is_none() && unseen_by_mirror(paths, topology, name) < 90;
     let lasting = real.kind() != "stream" && !real.auto_delete && !real.exclusive;
     match queue.stage {
         Stage::RabbitMq | Stage::Mirror if !lasting => "stays in RabbitMQ".into(),
@@ -50,7 +52,7 @@ fn by_stage(name: &str, paths: &Paths, state: &Snapshot, topology: &Topology) ->
             "stays, as a wait queue".into()
         }
         Stage::Sqs if queue.bindings.is_empty() => "move its producers to SQS".into(),
-        Stage::RabbitMq if !queue.bindings.is_empty() && paths.untappable(queue).is_none() => cutover("mirror"),
+        Stage::RabbitMq if is_worth_a_mirror => cutover("mirror"),
         Stage::RabbitMq | Stage::Mirror if untakeable(topology, real, &[]).is_some() => {
             format!("see why it cannot be taken from: {}", cutover("100%"))
         }

@@ -5,12 +5,14 @@ use serde::Serialize;
 
 use super::migration::Migration;
 use crate::{
+    bridge::WayBack,
     contract::SQS_MAX_BYTES,
-    envelope::{Envelope, Identity, Parked, Room, returned},
+    envelope::{Deadline, Identity, Parked, Room, returned},
     flow::Ack,
+    format::Sending,
     mapping::{Paths, Side, Stage},
     message::{Message, Raw, Value},
-    plan::{Applied, Op},
+    plan::Applied,
     problem::one_line,
     rabbitmq::{Lock, Publisher},
     request::{Entry, Target},
@@ -205,13 +207,14 @@ impl Migration {
         let layout = &applied.layout;
         let queue = layout.queues.get(name).with_context(|| format!("the applied mapping has no queue {name:?}"))?;
         if queue.stage <= Stage::Mirror {
-            let exchange = self.way_back(name).await?;
-            publisher.publish(&exchange, returned::wrap(message.clone()), true).await?;
-            return self.broker.admin.perform(&Op::DeleteExchange(exchange)).await;
+            let way_back = WayBack::open(&self.broker, name).await?;
+            publisher.publish(&way_back.exchange, returned::wrap(message.clone()), true).await?;
+            return way_back.close().await;
         }
         let room = Room { max_bytes: SQS_MAX_BYTES, bucket: self.mapping.aws.bucket.as_deref() };
-        let (envelope, upload) = Envelope::fit(message, &[&layout.label(name, Side::Live)], &queue.pin_headers, room)
-            .map_err(anyhow::Error::msg)?;
+        let (label, deadline) = (layout.label(name, Side::Live), Deadline::of(message, crate::unix_millis));
+        let sending = Sending { to: &[&label], is_filtered: false, pins: &queue.pin_headers, deadline, room };
+        let (envelope, upload) = queue.format.encode(message, &sending).map_err(anyhow::Error::msg)?;
         if let Some((claim, body)) = upload {
             self.aws.put(&claim, body).await?;
         }

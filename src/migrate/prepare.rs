@@ -72,11 +72,16 @@ impl Migration {
         let hands_over = advancing
             .iter()
             .any(|name| layout.queues[*name].stage == Stage::Sqs && topology.queues.contains_key(*name));
-        let needs_verdict = !self.author.forces && advancing.iter().any(|name| applied.stage(name) > Stage::Mirror);
-        let listen =
-            async { if hands_over || needs_verdict { bridge::listen(&self.broker).await } else { Ok(Vec::new()) } };
-        let (reports, topology) = tokio::try_join!(listen, self.once_current(topology, applied, advancing, scope))?;
-        let judgements = if needs_verdict { Polled::among(&reports).judgements(applied) } else { Default::default() };
+        let has_routes = hands_over || advancing.iter().any(|name| applied.stage(name) > Stage::RabbitMq);
+        let listen = async { if has_routes { bridge::listen(&self.broker).await } else { Ok(Vec::new()) } };
+        let (reports, mut topology) = tokio::try_join!(listen, self.once_current(topology, applied, advancing, scope))?;
+        let judgements =
+            if self.author.forces { Default::default() } else { Polled::among(&reports).judgements(applied) };
+        let members = reports.iter().flat_map(|report| &report.routes).flat_map(|route| &route.members);
+        let requested = members.filter(|member| member.has_requests).map(|member| member.queue.clone()).collect();
+        if layout.queues.iter().any(|(name, queue)| queue.format.is_raw() && queue.stage > applied.stage(name)) {
+            topology.clients = self.broker.management.clients().await?;
+        }
         let dead_taps = self.dead_taps(applied, &topology).await?;
 
         let mut resources = Resources::of(&layout, &[]);
@@ -109,6 +114,7 @@ impl Migration {
             found: &found,
             gateways: reports.len(),
             judgements: &judgements,
+            requested: &requested,
             filter_delay: self.aws.delays(&account).filter.as_secs(),
             now: crate::unix_time(),
         };

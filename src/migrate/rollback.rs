@@ -14,11 +14,10 @@ use super::{
     transfer::{Effort, Transfer},
 };
 use crate::{
-    bridge::{self, Destination, Pump, Report},
+    bridge::{self, Destination, Pump, Report, WayBack},
     consumer::Depth,
-    envelope::returned,
-    mapping::{ExchangeKind, Side, Stage},
-    plan::{Applied, Bind, Finding, Op, Refused, Snapshot},
+    mapping::{Side, Stage},
+    plan::{Applied, Finding, Refused, Snapshot},
     problem::one_line,
     rabbitmq::Publisher,
     topology::{Topology, shell_quote},
@@ -41,6 +40,8 @@ pub enum DeadLetters {
 #[derive(Debug, Default, Serialize)]
 pub struct Returned {
     pub returned: usize,
+    /// Those among them whose `expiration` had run out, and which the broker has expired.
+    pub expired: usize,
     /// What is left. The rollback is complete when this is empty.
     pub incomplete: Vec<Finding>,
     /// Those that stay in the dead-letter queue.
@@ -99,14 +100,6 @@ impl Migration {
             ));
         }
         Ok(waiting)
-    }
-
-    /// An exchange that leads to this queue alone, whatever a message's routing key or `CC` says.
-    pub(super) async fn way_back(&self, queue: &str) -> anyhow::Result<String> {
-        let exchange = self.broker.names.about("return", queue);
-        self.broker.admin.perform(&Op::own_exchange(&exchange, &ExchangeKind::Fanout, &exchange, false)).await?;
-        self.broker.admin.bind(&exchange, queue, false, &[Bind::default()]).await?;
-        Ok(exchange)
     }
 
     /// A queue whose return fails does not stop the others. For as long as `patience`, it waits for the
@@ -195,9 +188,10 @@ impl Returner<'_> {
     /// `result` counts what was returned even if this fails.
     async fn run(&self, name: &str, dead_letters: DeadLetters, result: &mut Returned) -> anyhow::Result<()> {
         let &Self { migration, applied, ref publisher, effort, patience, stop } = self;
-        let (aws, account, exchange) = (&*migration.aws, &applied.account, migration.way_back(name).await?);
+        let (aws, account, way_back) =
+            (&*migration.aws, &applied.account, WayBack::open(&migration.broker, name).await?);
         let [queue, dead_letter_queue] = &applied.layout.queue_names(name, Side::Live);
-        let to = &Destination::Exchange { publisher, name: &exchange, prepare: returned::wrap, mandatory: true };
+        let to = &Destination::Back(publisher, &way_back, applied.layout.queues[name].format);
         let transfer =
             |queue, since: u64| Transfer::new(Pump { aws, account, queue, to, sent_within: since * 1000..u64::MAX });
         let mut transfers = vec![transfer(queue, 0)];
@@ -222,8 +216,9 @@ impl Returner<'_> {
         };
         let depth = work.await;
         result.returned = transfers.iter().map(Transfer::moved).sum();
+        result.expired = transfers.iter().map(Transfer::expired).sum();
         let depth = depth?;
-        migration.broker.admin.perform(&Op::DeleteExchange(exchange.clone())).await?;
+        way_back.close().await?;
 
         for (transfer, queue) in transfers.iter().zip([queue, dead_letter_queue]) {
             result.incomplete.extend(transfer.stuck().map(|(count, why)| {

@@ -15,9 +15,12 @@ use crate::{
     consumer::{Counts, Depth, Judgement, Verdict},
     flow::BreakerState,
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Account, Applied, Finding, Hold, Sighting, Sightings, Snapshot, Urgency, drift, rebound, repairs},
+    plan::{
+        Account, Applied, Finding, Hold, REQUESTS, Sighting, Sightings, Snapshot, Urgency, blind_mirror, drift,
+        rebound, repairs,
+    },
     problem::one_line,
-    topology::{Topology, is_ours, shell_quote},
+    topology::{Topology, shell_quote},
 };
 
 /// Status must answer during an AWS outage too.
@@ -278,8 +281,8 @@ fn queue_status(
 ) -> QueueStatus {
     let (queue, real) = (&paths.layout.queues[name], topology.queues.get(name));
     let rabbitmq_rate = real.map_or(0.0, |real| real.message_stats.deliver_get_details.rate);
-    let members = routes.iter().flat_map(|route| &route.members).filter(|member| member.queue == name);
-    let sqs_rate = members.fold(0.0, |sum, member| sum + member.rate);
+    let mut members = routes.iter().flat_map(|route| &route.members).filter(|member| member.queue == name);
+    let sqs_rate = members.clone().fold(0.0, |sum, member| sum + member.rate);
     let share = match queue.stage {
         Stage::Share(..100) => routes.iter().find_map(|route| route.health.share),
         Stage::Share(_) if rabbitmq_rate > 0.0 => Some((100.0 * sqs_rate / rabbitmq_rate).min(100.0)),
@@ -302,15 +305,21 @@ fn queue_status(
             matches!(queue.stage, Stage::Share(..100)) && topology.old_consumer_count(name) == 0,
             "a share is a part of the flow, and with no old consumer nothing flows: start one, or go to 100%",
         ),
-        (
-            queue.stage > Stage::Mirror && routes.iter().any(|route| route.reply_to > 0),
-            "moved messages carry reply_to, and their senders wait for a reply in RabbitMQ",
-        ),
+        (members.any(|member| member.has_requests), REQUESTS),
     ];
     let mut warnings: Vec<_> = routes.iter().filter_map(|route| route.health.problem.clone()).collect();
     warnings.dedup();
     warnings.extend(state.traffic(name).map(|traffic| traffic.description().into()));
     warnings.extend(flags.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()));
+    let blind = blind_mirror(paths, topology, name).filter(|_| queue.stage == Stage::Mirror);
+    warnings.extend(blind.map(|finding| format!("{}: {}", finding.text, finding.remedy)));
+    let delays =
+        topology.queues.get(&format!("{name}.DQ")).filter(|delays| topology.old_consumer_count(&delays.name) == 0);
+    if let Some(stranded @ 1..) = delays.and_then(|delays| delays.depth()) {
+        warnings.push(format!(
+            "{stranded} delayed messages wait in {name}.DQ, which only an old worker empties: start one"
+        ));
+    }
     warnings.extend(record.hold.iter().map(|hold| format!("it is held: {}", hold.description())));
     QueueStatus {
         name: name.into(),
@@ -354,8 +363,10 @@ fn exchange_statuses(
             why.or(early).map(|why| obstacles.entry(source).or_insert_with(|| format!("the queue {name:?}: {why}")));
         }
     }
-    for (name, bindings) in
-        topology.queue_bindings.iter().filter(|(name, _)| !layout.queues.contains_key(*name) && !is_ours(name))
+    for (name, bindings) in topology
+        .queue_bindings
+        .iter()
+        .filter(|(name, _)| !layout.queues.contains_key(*name) && !topology.is_incidental(name))
     {
         bindings.iter().for_each(|binding| {
             _ = obstacles.entry(&binding.source).or_insert_with(|| format!("the queue {name:?} is not in the mapping"))

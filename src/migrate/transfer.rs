@@ -41,17 +41,22 @@ impl Effort {
 pub struct Transfer<'a> {
     pump: Pump<'a>,
     moved: Cell<usize>,
+    expired: Cell<usize>,
     /// By message id, since they show again after a while.
     left: RefCell<HashMap<String, Left>>,
 }
 
 impl<'a> Transfer<'a> {
     pub fn new(pump: Pump<'a>) -> Self {
-        Self { pump, moved: Cell::new(0), left: RefCell::default() }
+        Self { pump, moved: Cell::new(0), expired: Cell::new(0), left: RefCell::default() }
     }
 
     pub fn moved(&self) -> usize {
         self.moved.get()
+    }
+
+    pub fn expired(&self) -> usize {
+        self.expired.get()
     }
 
     /// How many messages can never be moved, and why one of them cannot.
@@ -67,6 +72,7 @@ impl<'a> Transfer<'a> {
             let pumped = self.pump.once(poll).await?;
             (0..pumped.moved).for_each(|_| migration.progress.step());
             self.moved.set(self.moved.get() + pumped.moved);
+            self.expired.set(self.expired.get() + pumped.expired);
             let mut left = self.left.borrow_mut();
             let known = left.len();
             left.extend(pumped.left.into_iter().map(|one| (one.id.clone(), one)));

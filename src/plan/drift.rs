@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::{finding::Finding, repairs::rebound, state::Applied};
 use crate::{
+    format::delivers_delayed,
     mapping::{Binding, Layout, Stage},
     topology::{BindingInfo, Topology, is_ours},
 };
@@ -21,7 +22,9 @@ pub fn compare(
         .flat_map(|(exchange, rules)| rules.into_iter().map(move |rule| (exchange, rule)))
         .collect();
     let (known, mut present, mut extra) = (HashSet::<_>::from_iter(&mapped), HashSet::new(), Vec::new());
-    for binding in real.iter().filter(|binding| !is_ours(&binding.source)) {
+    let is_left_out =
+        |source: &String| is_ours(source) || delivers_delayed(source) && !layout.exchanges.contains_key(source);
+    for binding in real.iter().filter(|binding| !is_left_out(&binding.source)) {
         match topology.rule(binding).map(|rule| (binding.source.as_str(), rule)) {
             Ok(pair) if known.contains(&pair) => _ = present.insert(pair),
             Ok((exchange, rule)) => extra.push(format!("{exchange:?} with {rule}")),

@@ -136,7 +136,7 @@ impl Gates<'_> {
             .iter()
             .filter(|(_, bindings)| bindings.iter().any(|binding| binding.source == exchange));
         for (queue, _) in
-            fed.filter(|(queue, _)| !layout.queues.contains_key(*queue) && !crate::topology::is_ours(queue))
+            fed.filter(|(queue, _)| !layout.queues.contains_key(*queue) && !self.seen.topology.is_incidental(queue))
         {
             self.refuse(
                 exchange,

@@ -74,6 +74,8 @@ pub struct Seen<'a> {
     pub gateways: usize,
     /// By queue, the verdicts on the SQS consumers that the gates are to go by.
     pub judgements: &'a BTreeMap<String, Judgement>,
+    /// The queues that have lately got requests.
+    pub requested: &'a BTreeSet<String>,
     /// The seconds that a new or changed filter needs before traffic depends on it.
     pub filter_delay: u64,
     /// Seconds since 1970.

@@ -1,6 +1,7 @@
 //! From what is wanted and what exists, to the steps of a change. Nothing here does I/O.
 
 mod access;
+mod cautions;
 mod delivery;
 mod diff;
 mod drift;
@@ -27,6 +28,7 @@ mod switch;
 mod taps;
 mod unmapped;
 
+pub use cautions::{REQUESTS, blind_mirror, unseen_by_mirror};
 pub use delivery::{Blockage, PathCheck, check_paths};
 pub use diff::AwsChange;
 pub use drift::drift;

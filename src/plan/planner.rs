@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::{
+    cautions::{REQUESTS, cautions},
     delivery::{blockage, denial},
     diff::{AwsChange, diff, with_taps},
     drift::drift,
@@ -216,6 +217,11 @@ fn notes(paths: &Paths, seen: &Seen) -> Vec<Finding> {
                 "the broker has no such queue",
                 "a queue that exists only on SQS is at stage sqs",
             ));
+        }
+        if queue.stage > applied.stage(name) {
+            notes.extend(cautions(paths, topology, name, applied.stage(name)));
+            let remedy = "have its SQS consumer publish those replies to RabbitMQ, or move the senders with it";
+            notes.extend(seen.requested.contains(name).then(|| Finding::new(name, REQUESTS, remedy)));
         }
         notes.extend(paths.limits(name).into_iter().map(|limit| Finding::new(name, limit, "")));
     }

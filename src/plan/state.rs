@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     envelope::OrderBy,
+    format::Format,
     mapping::{Layout, MirrorBound, Side, Stage},
     routing::{Numbers, Rule},
     topology::{BindingInfo, ExchangeInfo, QueueInfo, Topology},
@@ -212,6 +213,8 @@ pub struct Member {
     pub label: String,
     pub rollbacks: u32,
     pub rules: Vec<Rule>,
+    #[serde(default, skip_serializing_if = "Format::is_raw")]
+    pub format: Format,
 }
 
 impl Tap {

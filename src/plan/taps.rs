@@ -130,6 +130,7 @@ fn wanted_taps(state: &Applied, bound: MirrorBound, is_cluster: bool) -> BTreeMa
                 label,
                 rollbacks: state.queues[name].rollbacks,
                 rules,
+                format: queue.format,
             });
         }
     }

@@ -150,6 +150,7 @@ fn handover(age: u64, topology: &Topology, filter: Option<&str>) -> Vec<String> 
         account: &Account::default(),
         found: &Found { subscriptions: [(ends, subscription)].into(), ..Found::default() },
         gateways: 1,
+        requested: &Default::default(),
         judgements: &Default::default(),
         filter_delay: 900,
         now: 1000 + age,

@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{finding::Finding, state::Applied};
-use crate::{
-    mapping::Layout,
-    topology::{Topology, is_ours},
-};
+use crate::{mapping::Layout, topology::Topology};
 
 /// By exchange.
 pub type Unmapped = BTreeMap<String, BTreeSet<String>>;
@@ -14,7 +11,7 @@ pub type Unmapped = BTreeMap<String, BTreeSet<String>>;
 /// Every exchange of the layout is listed. Queues that go with their consumer are left out.
 pub fn unmapped(layout: &Layout, topology: &Topology) -> Unmapped {
     let mut unmapped: Unmapped = layout.exchanges.keys().map(|name| (name.clone(), BTreeSet::new())).collect();
-    let is_unmapped = |name: &String| !layout.queues.contains_key(name) && !is_ours(name);
+    let is_unmapped = |name: &String| !layout.queues.contains_key(name) && !topology.is_incidental(name);
     for queue in topology.queues.values().filter(|queue| is_unmapped(&queue.name) && !queue.is_temporary()) {
         for binding in topology.bindings_of(&queue.name) {
             unmapped.get_mut(&binding.source).map(|queues| queues.insert(queue.name.clone()));

@@ -181,6 +181,28 @@ impl Management {
         Ok(consumers.iter().filter_map(|one| name(&one["queue"]).zip(name(&one["channel_details"]))).collect())
     }
 
+    /// By queue, what the connections of its consumers say of themselves, as far as this user may see them.
+    pub async fn clients(&self) -> anyhow::Result<HashMap<String, String>> {
+        let path = ["vhosts", &self.vhost, "connections"];
+        let connections: Vec<Json> = self.get(&path, Some("name,client_properties")).await?.unwrap_or_default();
+        let by_name: HashMap<_, _> =
+            connections.iter().map(|one| (one["name"].as_str(), &one["client_properties"])).collect();
+        let mut clients = HashMap::<_, String>::new();
+        for consumer in self.list::<Json>("consumers", Some("queue.name,channel_details.connection_name")).await? {
+            let Some(properties) = by_name.get(&consumer["channel_details"]["connection_name"].as_str()) else {
+                continue;
+            };
+            let said = clients.entry(consumer["queue"]["name"].as_str().unwrap_or_default().into()).or_default();
+            for text in ["product", "client_api", "connection_name"].iter().filter_map(|key| properties[key].as_str()) {
+                let text = text.to_lowercase();
+                if !said.contains(&text) {
+                    *said += &(text + "\n");
+                }
+            }
+        }
+        Ok(clients)
+    }
+
     /// The counters of these objects, by name. A few are asked for one by one, and more as a whole list.
     async fn stats(&self, one: &[&str], all: &[&str], names: &[&str]) -> anyhow::Result<HashMap<String, Stats>> {
         let columns = Some("name,message_stats.deliver_get,message_stats.deliver_get_details");

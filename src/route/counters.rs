@@ -18,6 +18,8 @@ pub struct Counters {
     pub reply_to: Counter,
     /// What each of the route's members was sent.
     pub by_member: Vec<Counter>,
+    /// Those of its messages whose sender waits for a reply.
+    pub requests_by_member: Vec<Counter>,
     /// In the order of `FailureKind::ALL`.
     pub failures: [Counter; FailureKind::ALL.len()],
 }

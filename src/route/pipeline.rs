@@ -17,11 +17,12 @@ use super::{
     spec::{Role, Route},
 };
 use crate::{
-    envelope::{Envelope, Identity, Parked, Room, digest, returned},
+    envelope::{Deadline, Envelope, Identity, Parked, Room, Upload, digest, returned},
     flow::{Ack, Batcher, Budget, Lanes, Ledger},
+    format::Sending,
     mapping::Arrival,
     message::{Delivery, Field, Message, Property, Raw},
-    request::{Entry, Failure, FailureKind, Sent},
+    request::{Entry, Failure, FailureKind, Sent, Target},
     routing::Router,
 };
 
@@ -186,7 +187,8 @@ impl Pipeline {
         let Some(mut job) = self.decode(delivery, now) else { return };
         let (message, counters) = (&mut job.message, &self.counters);
         let is_ordered = self.route.order_by.is_some();
-        if message.property(Property::ReplyTo).is_some() {
+        for &member in job.to.iter().filter(|&&member| self.route.members()[member].format.is_request(message)) {
+            counters.requests_by_member.get(member).map(|requests| requests.inc());
             counters.reply_to.inc();
         }
         if is_ordered && matches!(message.property(Property::Priority), Some(Field::Number(1..))) {
@@ -280,19 +282,15 @@ impl Pipeline {
         }
     }
 
-    fn encode_or_finish(&mut self, job: Box<Incoming>, reason: AckReason, now: Instant) {
+    fn encode_or_finish(&mut self, mut job: Box<Incoming>, reason: AckReason, now: Instant) {
         if job.to.is_empty() {
             return self.finish(job.ticket, reason, now);
         }
-        let route = &self.route;
-        let labels: Vec<_> = job.to.iter().map(|&member| route.members()[member].label.as_str()).collect();
-        let room = Room { max_bytes: route.max_bytes, bucket: self.shared.bucket.as_deref() };
-        let (envelope, upload) = match Envelope::fit(&job.message, &labels, &route.pins, room) {
-            Ok(fitted) => fitted,
+        let (count, envelope, upload) = match self.encode(&mut job, now) {
+            Ok(encoded) => encoded,
             Err(reason) => return self.give_up(job, reason, now),
         };
-        // Each queue gets an object of its own in S3, so an entry with an upload is for one member.
-        let ids = job.to[..if upload.is_some() { 1 } else { job.to.len() }].iter().map(|&member| self.ids[member]);
+        let ids = job.to[..count].iter().map(|&member| self.ids[member]);
         if !ids.clone().eq(self.last_destinations.iter().copied()) {
             self.last_destinations = ids.collect();
         }
@@ -302,6 +300,28 @@ impl Pipeline {
         let entry = Entry { envelope, fifo: job.ticket.group.clone().map(|group| (group, fifo_id())) };
         let history = History::default();
         self.enqueue(Outgoing { incoming: job, entry, upload, is_duplicate: false, destinations, history }, now);
+    }
+
+    /// Encodes the message for those of its members that share a format, and puts them first. Returns
+    /// their count. A format that cannot express it fails only when the others have been served.
+    fn encode(&self, job: &mut Incoming, now: Instant) -> Result<(usize, Envelope, Option<Upload>), String> {
+        let (route, format_of) = (&self.route, |member: &usize| self.route.members()[*member].format);
+        let deadline = Deadline::of(&job.message, || self.shared.unix_millis(now));
+        let room = Room { max_bytes: route.max_bytes, bucket: self.shared.bucket.as_deref() };
+        let (mut untried, is_filtered) = (job.to.len(), matches!(route.target, Target::Topic(_)));
+        loop {
+            let format = format_of(&job.to[0]);
+            job.to[..untried].sort_by_key(|member| format_of(member) != format);
+            let count = job.to.iter().take_while(|member| format_of(member) == format).count();
+            let to = &Vec::from_iter(job.to[..count].iter().map(|&member| route.members()[member].label.as_str()));
+            match format.encode(&job.message, &Sending { to, is_filtered, pins: &route.pins, deadline, room }) {
+                // Each queue gets an object of its own in S3.
+                Ok((envelope, upload)) => return Ok((if upload.is_some() { 1 } else { count }, envelope, upload)),
+                Err(reason) if count == untried => return Err(reason),
+                Err(_) => job.to[..untried].rotate_left(count),
+            }
+            untried -= count;
+        }
     }
 
     fn enqueue(&mut self, job: Outgoing, now: Instant) {

@@ -1,6 +1,6 @@
 //! What goes into a route's machine, and what comes out.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,10 +29,12 @@ pub struct Shared {
     /// The bytes of the copies that live taps keep until their next check.
     pub kept: Arc<Meter>,
     pub requests: Arc<Meter>,
+    /// One moment, also in milliseconds since 1970.
+    epoch: (Instant, u64),
 }
 
 impl Shared {
-    pub fn new(settings: &GatewaySettings, bucket: Option<String>) -> Arc<Self> {
+    pub fn new(settings: &GatewaySettings, bucket: Option<String>, epoch: (Instant, u64)) -> Arc<Self> {
         Arc::new(Self {
             settings: settings.clone(),
             bucket,
@@ -40,7 +42,12 @@ impl Shared {
             buffer: Meter::new(settings.max_buffered as usize),
             kept: Meter::new((settings.max_buffered as usize).div_ceil(2)),
             requests: Meter::new(REQUESTS.max(settings.max_in_flight.get()).into()),
+            epoch,
         })
+    }
+
+    pub fn unix_millis(&self, now: Instant) -> u64 {
+        self.epoch.1 + (now - self.epoch.0).as_millis() as u64
     }
 }
 

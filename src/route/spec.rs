@@ -57,6 +57,7 @@ impl Route {
             label: layout.label(name, Side::Live),
             rollbacks: applied.record(name).rollbacks,
             rules: Vec::new(),
+            format: queue.format,
         };
         let share = if let Stage::Share(percent @ ..100) = queue.stage { Some(percent) } else { None };
         Self {

@@ -72,6 +72,7 @@ pub async fn apply(
         account,
         found: &found,
         gateways: 1,
+        requested: &Default::default(),
         judgements: &Default::default(),
         filter_delay: 0,
         now: holder.now(),

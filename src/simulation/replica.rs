@@ -40,7 +40,7 @@ impl Replica {
         let follower = Follower {
             world: world.clone(),
             id,
-            shared: Shared::new(settings, None),
+            shared: Shared::new(settings, None, (world.clock.now(), 0)),
             routes: Rc::clone(&routes),
             revision: Rc::default(),
         };

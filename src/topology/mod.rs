@@ -2,6 +2,7 @@
 
 mod dead_letters;
 mod export;
+mod frameworks;
 mod objects;
 mod policy;
 mod vhost;

@@ -44,6 +44,8 @@ pub struct Topology {
     pub(super) policies: Policies,
     /// By queue, how many consumers are listed, hopgate's included.
     pub listed_consumers: HashMap<String, u64>,
+    /// By queue, what its consumers' connections say of themselves, in lower case. Empty unless it was asked for.
+    pub clients: HashMap<String, String>,
     /// By queue, the consumers that are not hopgate's. `None` for an export.
     pub old_consumers: Option<HashMap<String, Vec<ConsumerInfo>>>,
 }

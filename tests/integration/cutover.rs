@@ -281,7 +281,12 @@ async fn status_says_what_is_wrong_and_finish_what_is_still_needed() {
     world.cutover("q 100%").await;
     world.publish_with("x", "a", BasicProperties::default().with_reply_to("answers".into()), "question").await;
     eventually("it arrives", async || world.sqs_depth("q").await == 1).await;
-    world.hopgate("status").await.expect(0, "reply_to").expect(0, "may go native").expect(0, "hopgate cutover q sqs");
+    world
+        .hopgate("status")
+        .await
+        .expect(0, "wait for a reply")
+        .expect(0, "may go native")
+        .expect(0, "hopgate cutover q sqs");
     world.cutover("q sqs").await;
     world.hopgate("finish --yes").await.expect(3, "publish to RabbitMQ").expect(3, "q-mirror-dlq");
 

@@ -114,7 +114,7 @@ async fn the_readmes_steps_and_the_example_programs_work() {
 
 #[test]
 fn imports_run_one_way() {
-    let order = "problem message contract attribute routing envelope request flow mapping consumer topology plan change route assess export rabbitmq aws locked bridge migrate admin cli simulation";
+    let order = "problem message contract attribute routing envelope format request flow mapping consumer topology plan change route assess export rabbitmq aws locked bridge migrate admin cli simulation";
     let order: Vec<_> = order.split(' ').collect();
     let mut todo = vec![project("src")];
     while let Some(path) = todo.pop() {

@@ -18,6 +18,7 @@ use crate::{
     change::for_each,
     contract::MAX_BATCH_ENTRIES,
     envelope::{Data, Envelope, Identity},
+    format::Format,
     mapping::{Mapping, Paths, Side, Stage},
     migrate::{migration::Migration, prepare::Scope},
     plan::{self, Account, Applied, Arn, Bind, Names, Op, Resources, Sought},
@@ -336,7 +337,7 @@ impl Rehearsal<'_> {
         let read = async |queue: &str, tally: &mut Tally, wait: Duration| {
             let received = aws.receive(&self.account, queue, wait, PATIENCE * 10).await?;
             for one in &received {
-                count(tally, &one.envelope.body);
+                count(tally, &Format::default().decode(&one.envelope)?.message.body);
                 progress.step();
                 *last_arrival() = Instant::now();
             }

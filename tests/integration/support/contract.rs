@@ -237,7 +237,7 @@ impl Contract {
             )?;
             bytes += entry.body.len();
             for (name, kind, value) in &entry.attributes {
-                check_attribute(name, kind, value).map_err(|rule| format!("{name}: {rule}"))?;
+                check_attribute(name, kind, value, request.is_sqs).map_err(|rule| format!("{name}: {rule}"))?;
                 bytes += name.len() + kind.len() + value.len();
             }
         }
@@ -247,7 +247,7 @@ impl Contract {
     }
 }
 
-fn check_attribute(name: &str, kind: &str, value: &[u8]) -> Result<(), String> {
+fn check_attribute(name: &str, kind: &str, value: &[u8], is_sqs: bool) -> Result<(), String> {
     let lower = name.to_lowercase();
     require(name.len() <= 256 && name.split('.').all(|word| plain(word, 256)), "illegal name")?;
     require(!lower.starts_with("aws.") && !lower.starts_with("amazon."), "reserved name")?;
@@ -256,6 +256,7 @@ fn check_attribute(name: &str, kind: &str, value: &[u8]) -> Result<(), String> {
     let legal = sqs_allows(&text) && text.chars().all(|c| c <= '\u{ffff}');
     match kind {
         "Binary" => Ok(()),
+        "String" if is_sqs => require(sqs_allows(&text), "it has a character that SQS forbids"),
         "String" => {
             require(legal && !text.contains(['"', '\\', '\t', '\n', '\r']), "SNS filters would drop this message")
         }

@@ -16,7 +16,7 @@ use tracing::{info, warn};
 use super::{poller, replica::Replica, reporter, supervisor::Supervisor, survey::Survey, sync::locked, upkeep};
 use crate::{
     mapping::{Side, Stage},
-    plan::{self, Account, Sightings, Snapshot, drift, harmful_policy},
+    plan::{self, Account, Snapshot, drift, harmful_policy},
     problem::{Problem, one_line},
     route::{Conditions, Route, routes},
     topology::Topology,
@@ -180,8 +180,7 @@ impl<'a> Follower<'a> {
         );
         let polls = plan::polls(applied, aws.delays(&applied.account), |queue| topology.old_consumer_count(queue) > 0);
         let (heard, own) = (locked(&self.replica.hearing).polled.clone(), locked(&self.replica.sightings).clone());
-        let earlier = [&own, &heard.sightings, &applied.sightings];
-        *locked(&self.replica.sightings) = Sightings::new(&applied.layout, topology, &earlier, crate::unix_time());
+        *locked(&self.replica.sightings) = applied.sight(topology, &[&own, &heard.sightings], crate::unix_time());
         *locked(&self.replica.polls) = polls.into();
         self.needs_upkeep = !plan::upkeep(names, applied, topology, &|_| true).is_empty();
         self.upkeep_failure.take_if(|_| !self.needs_upkeep);

@@ -31,7 +31,12 @@ async fn lock(context: &Context, migration: &Migration, queues: &BTreeSet<String
 }
 
 fn wave(context: &Context, queues: &BTreeSet<String>, stage: Stage) -> Wave {
-    Wave::new(queues.iter().map(|name| (name.clone(), Move { stage, why: context.author.why() })).collect())
+    Wave::new(
+        queues
+            .iter()
+            .map(|name| (name.clone(), Move { stage, why: context.author.why(), keeps_settings: false }))
+            .collect(),
+    )
 }
 
 /// The wave's plan. It is an error if every queue was refused.

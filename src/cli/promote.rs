@@ -48,10 +48,12 @@ pub async fn promote(
     let (shown, unwritten) = (RefCell::new(Standings::new()), RefCell::new(None));
     let show = |standings: &Standings| {
         let earlier = shown.replace(standings.clone());
-        let stages =
-            |standings: &Standings| BTreeMap::from_iter(standings.iter().map(|(name, one)| (name.clone(), one.stage)));
-        if stages(&earlier) != stages(standings) {
-            unwritten.replace(context.write_stages(&stages(standings)));
+        let moved = standings.iter().filter(|(name, one)| earlier.get(*name).is_none_or(|was| was.stage != one.stage));
+        let stages = BTreeMap::from_iter(moved.map(|(name, one)| (name.clone(), one.stage)));
+        if let Some(failure) =
+            Some(stages).filter(|stages| !stages.is_empty()).and_then(|stages| context.write_stages(&stages))
+        {
+            unwritten.replace(Some(failure));
         }
         // The figures in a return's reason change at every try.
         let gist =

@@ -27,12 +27,33 @@ struct Suspicion {
     balance: Option<i64>,
 }
 
+/// Turns the count of a dead-letter queue, which falls when someone empties it, into a total that only grows.
+#[derive(Default)]
+struct DeadLetters {
+    removed: u64,
+    highest: u64,
+    lower_since: Option<Instant>,
+}
+
+impl DeadLetters {
+    fn total(&mut self, count: u64, lag: Duration, now: Instant) -> u64 {
+        self.lower_since = (count < self.highest).then(|| self.lower_since.unwrap_or(now));
+        // For a while, a lower count may only be an older one.
+        if self.lower_since.is_none_or(|since| now - since > lag) {
+            self.removed += self.highest.saturating_sub(count);
+            (self.highest, self.lower_since) = (count, None);
+        }
+        self.removed + self.highest
+    }
+}
+
 pub struct Observer {
     stage: Stage,
     stage_began: Instant,
     /// The totals that were sent, for as far back as the lag.
     sent: VecDeque<(Instant, i64)>,
     samples: VecDeque<Sample>,
+    dead_letters: DeadLetters,
     /// At most this many had been handled when the stage began, and at least `handled` more since.
     handled_before: i64,
     handled: i64,
@@ -58,6 +79,7 @@ impl Observer {
             stage_began: now,
             sent: [(now, sent as i64)].into(),
             samples: VecDeque::new(),
+            dead_letters: DeadLetters::default(),
             handled_before: sent as i64,
             handled: 0,
             deleted_after: None,
@@ -86,6 +108,7 @@ impl Observer {
     /// Takes in counts that were asked for at `at`. By now `follow` has had a total that covers all in them.
     pub fn look(&mut self, counts: Counts, terms: &Terms, at: Instant) -> Judgement {
         let (Counts { depth, dead_letters }, sent) = (counts, self.total_sent());
+        let dead_letters = self.dead_letters.total(dead_letters, terms.lag, at);
         let counted = (depth.total() + dead_letters) as i64;
         let surely_counted = self.sent.iter().rfind(|(then, _)| *then + terms.lag <= at).map(|(_, sent)| *sent);
         let sample = Sample {

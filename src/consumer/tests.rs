@@ -267,3 +267,15 @@ fn a_new_stage_needs_its_own_proof_and_a_new_observer_upholds_a_bad_verdict() {
     let mut successor = Observer::new(Stage::FULL, 60, Some(&earlier), start);
     assert_eq!(look(&mut successor, Stage::FULL, 60, 20).verdict, Verdict::Absent);
 }
+
+#[test]
+fn emptying_the_dead_letter_queue_proves_nothing() {
+    let (start, terms) = (Instant::now(), Terms::new(&Queue::default(), Duration::from_secs(1), false));
+    let mut observer = Observer::new(Stage::FULL, 0, None, start);
+    let judgements = (1..200).map(|second| {
+        let (now, sent) = (start + Duration::from_secs(second), (second * 10).min(100));
+        observer.follow(Stage::FULL, sent, &terms, now);
+        observer.look(Counts { dead_letters: if second < 20 { sent } else { 0 }, ..Counts::default() }, &terms, now)
+    });
+    assert!(judgements.skip(5).all(|judgement| judgement.verdict == Verdict::Failing && judgement.handled == 0));
+}

@@ -88,7 +88,7 @@ fn recent_producers(applied: &Applied, period: u64, now: u64) -> Vec<(Finding, u
     let Sightings { exchanges, queues } = &applied.sightings;
     let feeding = Paths::leading_to_moved_queues(&applied.layout);
     let exchanges = exchanges.iter().filter(|(name, _)| feeding.contains(name.as_str()));
-    let queues = queues.iter().filter(|(name, _)| applied.stage(name) >= Stage::FULL);
+    let queues = queues.iter().filter(|(name, _)| is_ours(name) || applied.stage(name) >= Stage::FULL);
     let recent = exchanges.chain(queues).filter(|(_, sighting)| period > 0 && now < sighting.quiet_since + period);
     let findings = recent.map(|(name, sighting)| {
         let (quiet, end) = (now.saturating_sub(sighting.quiet_since), sighting.quiet_since + period);
@@ -133,10 +133,7 @@ impl Migration {
         let (reports, topology) = (bridge::listen(&self.broker).await?, self.broker.management.topology().await?);
         let (polled, names, now) = (Polled::among(&reports), &self.broker.names, crate::unix_time());
         // Stored, so that what the gateways have seen still counts once they are stopped.
-        let sight = |applied: &mut Applied| {
-            applied.sightings =
-                Sightings::new(&applied.layout, &topology, &[&applied.sightings, &polled.sightings], now)
-        };
+        let sight = |applied: &mut Applied| applied.sightings = applied.sight(&topology, &[&polled.sightings], now);
         let applied = self.amend(lock, sight).await?;
         let mut left = Leftovers { needed: dependants(&applied, &topology), ..Leftovers::default() };
 

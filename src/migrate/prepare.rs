@@ -175,7 +175,9 @@ impl Migration {
         let held = plan::keep_held(&mut layout, applied);
         if let Scope::Move(moves) = scope {
             for (name, asked) in moves {
-                layout.queues.insert(name.clone(), Queue { stage: asked.stage, ..mapped.queues[name].clone() });
+                let settings =
+                    applied.layout.queues.get(name).filter(|_| asked.keeps_settings).unwrap_or(&mapped.queues[name]);
+                layout.queues.insert(name.clone(), Queue { stage: asked.stage, ..settings.clone() });
             }
             let goes_back = moves.values().any(|asked| asked.stage < Stage::FULL);
             // Going back must not get past producers that only the mapping, so far, calls native.

@@ -12,13 +12,13 @@ use serde::Serialize;
 use tokio::{sync::mpsc, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{migration::Migration, rollback::DeadLetters, wave::Wave};
+use super::{migration::Migration, prepare::Scope, rollback::DeadLetters, wave::Wave};
 use crate::{
     bridge::{self, Polled},
     change::for_each,
     consumer::{Judgement, Verdict},
-    mapping::{Side, Stage},
-    plan::{Applied, Circumstances, Course, Decision, Finding, Move, Moves, Promotion, moves_whole},
+    mapping::{Layout, Queue, Side, Stage},
+    plan::{Applied, Circumstances, Course, Decision, Finding, Move, Moves, Promotion, Snapshot, moves_whole},
     problem::one_line,
     rabbitmq::Lock,
     topology::Topology,
@@ -95,11 +95,18 @@ type Returns = BTreeMap<String, DeadLetters>;
 struct Run<'a> {
     promoter: &'a Promoter<'a>,
     standings: RefCell<Standings>,
+    /// What was applied when it began.
+    first_layout: Layout,
+}
+
+fn is_unshareable(layout: &Layout, topology: &Topology, name: &str) -> bool {
+    topology.queues.get(name).is_some_and(|real| moves_whole(layout, &layout.queues[name], topology, real).is_some())
 }
 
 impl Promoter<'_> {
     pub async fn run(&self, queues: &BTreeSet<String>) -> anyhow::Result<Standings> {
-        let run = Run { promoter: self, standings: self.begin(queues).await?.into() };
+        let (standings, first_layout) = self.begin(queues).await?;
+        let run = Run { promoter: self, standings: standings.into(), first_layout };
         let (to_return, mut batches) = mpsc::unbounded_channel();
         let returning = stream::poll_fn(|context| batches.poll_recv(context));
         tokio::join!(run.steer(to_return), returning.for_each_concurrent(None, |batch| run.bring_back(batch)));
@@ -111,9 +118,9 @@ impl Promoter<'_> {
     }
 
     /// Records the promotion of each queue that has a way to go, and lifts its hold.
-    async fn begin(&self, queues: &BTreeSet<String>) -> anyhow::Result<Standings> {
+    async fn begin(&self, queues: &BTreeSet<String>) -> anyhow::Result<(Standings, Layout)> {
         let (migration, goal) = (self.migration, self.course.goal);
-        let applied = migration.broker.store().load().await?.applied;
+        let (topology, Snapshot { applied, .. }) = migration.broker.survey().await?;
         let has_dead_letters = async |name: &String| {
             let Some(_) = applied.layout.queues.get(name) else { return Ok(false) };
             let [_, queue] = applied.layout.queue_names(name, Side::Live);
@@ -130,8 +137,10 @@ impl Promoter<'_> {
                     None if stage >= goal => {}
                     None => {
                         let old_dead_letters_until = has_dead_letters.then_some(now);
-                        (record.promotion, record.hold) =
-                            (Some(Promotion { to: goal, old_dead_letters_until, failure: None }), None);
+                        let moves_whole = is_unshareable(&migration.mapping.layout, &topology, name);
+                        record.promotion =
+                            Some(Promotion { to: goal, old_dead_letters_until, moves_whole, failure: None });
+                        record.hold = None;
                     }
                 }
             }
@@ -149,7 +158,7 @@ impl Promoter<'_> {
             };
             (name.clone(), Standing { stage, footing, verdict, why, returned: 0, waiting_since: None, retry_at: None })
         };
-        Ok(queues.iter().map(standing).collect())
+        Ok((queues.iter().map(standing).collect(), applied.layout))
     }
 
     /// A promotion that timed out stays on record, so that the next run does not take its stage for proven.
@@ -249,9 +258,11 @@ impl Run<'_> {
         let (layout, now) = (&migration.mapping.layout, crate::unix_time());
         for name in self.on(&[Footing::Soaking, Footing::Waiting, Footing::Arrived]) {
             let (judgement, has_old_consumers) = (judgements.get(&name), topology.old_consumer_count(&name) > 0);
-            let real = topology.queues.get(&name);
-            let moves_whole =
-                real.is_some_and(|real| moves_whole(layout, &layout.queues[&name], topology, real).is_some());
+            let moves_whole = is_unshareable(layout, topology, &name);
+            // What was applied since this command read the mapping must not be undone.
+            let [first, present] = [&self.first_layout, &applied.layout]
+                .map(|layout| layout.queues.get(&name).map(|queue| Queue { stage: Stage::RabbitMq, ..queue.clone() }));
+            let keeps_settings = first != present;
             let circumstances =
                 Circumstances { judgement, moves_whole, has_old_consumers, has_gateway: *has_gateway, now };
             let Standing { footing, why, retry_at, .. } = {
@@ -267,10 +278,12 @@ impl Run<'_> {
                 }
                 // A queue that has arrived is watched for as long as there is someone to go back to.
                 Decision::TakeBack(why) if footing != Footing::Arrived || has_old_consumers => {
-                    back.insert(name, Move { stage: Stage::RabbitMq, why });
+                    back.insert(name, Move { stage: Stage::RabbitMq, why, keeps_settings });
                 }
-                _ if footing == Footing::Arrived => {}
-                Decision::Advance(stage) => _ = forwards.insert(name, Move { stage, why: migration.author.why() }),
+                _ if footing == Footing::Arrived && applied.stage(&name) >= course.goal => {}
+                Decision::Advance(stage) => {
+                    _ = forwards.insert(name, Move { stage, why: migration.author.why(), keeps_settings })
+                }
                 Decision::Soak => self.set(&name, Footing::Soaking, String::new()),
                 Decision::Wait(why) => self.set(&name, Footing::Waiting, why),
                 Decision::Arrive => {
@@ -328,9 +341,22 @@ impl Run<'_> {
             }
             let returning = self.on(&[Footing::Returning]);
             queues.retain(|name, _| returning.contains(name));
-            if results.is_err() {
+            if !queues.is_empty() {
+                // A failure here shows as the obstacle that it leaves.
+                let _ = self.delete_drained_taps().await;
                 sleep(AFTER_FAILURE).await;
             }
         }
+    }
+
+    /// A tap that had not drained when its queue went back stays until a later change deletes it.
+    async fn delete_drained_taps(&self) -> anyhow::Result<()> {
+        let migration = self.promoter.migration;
+        if migration.broker.store().load().await?.applied.taps.iter().any(|tap| tap.retired) {
+            let lock = migration.lock(PURPOSE, LOCK_PATIENCE).await?;
+            migration.apply(&migration.prepare(Scope::Move(&Moves::new())).await?, &lock).await?;
+            lock.release().await;
+        }
+        Ok(())
     }
 }

@@ -27,6 +27,7 @@ use crate::{
 const REPLICA_WAIT: Duration = Duration::from_secs(60);
 /// Most of a queue's time goes on waiting to be sure that it is empty.
 const QUEUES_AT_ONCE: usize = 64;
+const STAGE_POLL: Duration = Duration::from_secs(2);
 
 /// Which of a queue's dead letters go back with its messages.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -119,7 +120,8 @@ impl Migration {
         // only once nothing has come for as long as that can last.
         let (applied, mut effort) = (&state.applied, Effort::among(queues.len()));
         effort.quiet = self.aws.delays(&applied.account).settle;
-        let returner = Returner { migration: self, applied, publisher, effort, patience, stop };
+        let returner = Returner { migration: self, applied, publisher, effort, patience };
+        let stops: BTreeMap<_, _> = queues.keys().map(|name| (name, stop.child_token())).collect();
         let one = async |(name, dead_letters): (&String, &DeadLetters)| {
             let mut result = Returned::default();
             for tap in applied.taps.iter().filter(|tap| tap.side == Side::Live && tap.serves(name)) {
@@ -138,7 +140,7 @@ impl Migration {
                 }
                 // Again, since the old taps have drained into SQS meanwhile.
                 self.check_room(applied, &topology, name, *dead_letters).await?;
-                returner.run(name, *dead_letters, &mut result).await
+                returner.run(name, *dead_letters, &stops[name], &mut result).await
             };
             match work.await.map_err(anyhow::Error::downcast) {
                 Ok(()) => {}
@@ -147,7 +149,20 @@ impl Migration {
             }
             (name.clone(), result)
         };
-        Ok(stream::iter(queues).map(&one).buffer_unordered(QUEUES_AT_ONCE).collect().await)
+        // Without the lock, a queue may be moved forwards again, and its messages would then go round in a circle.
+        let watch = async {
+            loop {
+                tokio::time::sleep(STAGE_POLL).await;
+                if let Ok(Snapshot { applied, .. }) = self.broker.store().load().await {
+                    stops
+                        .iter()
+                        .filter(|(name, _)| applied.stage(name) > Stage::Mirror)
+                        .for_each(|(_, stop)| stop.cancel());
+                }
+            }
+        };
+        let results = stream::iter(queues).map(&one).buffer_unordered(QUEUES_AT_ONCE).collect();
+        Ok(tokio::select! { results = results => results, never = watch => never })
     }
 
     /// Waits until every replica has seen these queues go back, and has stopped sending to them. Returns
@@ -181,13 +196,18 @@ struct Returner<'a> {
     publisher: Publisher,
     effort: Effort,
     patience: Duration,
-    stop: &'a CancellationToken,
 }
 
 impl Returner<'_> {
     /// `result` counts what was returned even if this fails.
-    async fn run(&self, name: &str, dead_letters: DeadLetters, result: &mut Returned) -> anyhow::Result<()> {
-        let &Self { migration, applied, ref publisher, effort, patience, stop } = self;
+    async fn run(
+        &self,
+        name: &str,
+        dead_letters: DeadLetters,
+        stop: &CancellationToken,
+        result: &mut Returned,
+    ) -> anyhow::Result<()> {
+        let &Self { migration, applied, ref publisher, effort, patience } = self;
         let (aws, account, way_back) =
             (&*migration.aws, &applied.account, WayBack::open(&migration.broker, name).await?);
         let [queue, dead_letter_queue] = &applied.layout.queue_names(name, Side::Live);
@@ -228,7 +248,7 @@ impl Returner<'_> {
         }
         let others = others(depth);
         if stop.is_cancelled() {
-            result.incomplete.push(left(name, "the command was interrupted".into(), ""));
+            result.incomplete.push(left(name, "the return was interrupted".into(), ""));
         } else if others > 0 {
             let text = format!(
                 "SQS counts {others} more messages in {queue}, of which a consumer holds {}",

@@ -178,8 +178,7 @@ impl Migration {
             route.members.iter().for_each(|member| routes.entry(&member.queue).or_default().push(route));
         }
         let (paths, judgements) = (Paths::new(&applied.layout), polled.judgements(applied));
-        let sightings =
-            Sightings::new(&applied.layout, &topology, &[&polled.sightings, &applied.sightings], crate::unix_time());
+        let sightings = applied.sight(&topology, &[&polled.sightings], crate::unix_time());
         let queues = names.iter().map(|&name| {
             let (routes, judgement) = (routes.get(name.as_str()).map_or(&[][..], Vec::as_slice), judgements.get(name));
             let real = topology.queues.get(name).filter(|_| applied.layout.queues[name].bindings.is_empty());

@@ -39,6 +39,8 @@ pub(super) fn record(next: &mut Applied, wanted: &Wanted, seen: &Seen) -> Vec<Fi
         } else if to < from {
             record.promotion = None;
         }
+        // Someone has given a queue that a promotion took back another chance.
+        record.promotion.take_if(|promotion| to > from && promotion.failure.is_some());
         if to != from {
             record.moved_at = Some(seen.now);
             next.history.add(name, from, to, signature());

@@ -15,6 +15,8 @@ const REMEMBERED_CHANGES: usize = 300;
 pub struct Move {
     pub stage: Stage,
     pub why: String,
+    /// Whether the queue keeps its applied settings and bindings, and does not get the mapping's.
+    pub keeps_settings: bool,
 }
 
 /// By queue.
@@ -50,6 +52,8 @@ pub struct Promotion {
     pub to: Stage,
     /// If there were dead letters when it began: that time, which tells the new ones from them.
     pub old_dead_letters_until: Option<u64>,
+    /// Whether the queue could not be shared when it began. Its exclusive consumer may have stopped since.
+    pub moves_whole: bool,
     /// Why it is taking the queue back.
     pub failure: Option<String>,
 }

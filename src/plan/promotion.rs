@@ -56,6 +56,7 @@ impl Course {
     pub fn decide(&self, queue: &str, applied: &Applied, circumstances: &Circumstances) -> Decision {
         let &Circumstances { judgement, moves_whole, has_old_consumers, has_gateway, now } = circumstances;
         let (stage, record) = (applied.stage(queue), applied.record(queue));
+        let moves_whole = moves_whole || record.promotion.as_ref().is_some_and(|promotion| promotion.moves_whole);
         match (record.promotion.map(|promotion| promotion.failure), record.hold) {
             (Some(Some(failure)), _) => return Decision::TakeBack(failure),
             (_, Some(hold)) => return Decision::Leave(hold.description()),
@@ -117,7 +118,8 @@ mod tests {
             ..Applied::default()
         };
         let record = applied.queues.entry("q".into()).or_default();
-        record.promotion = Some(Promotion { to: Stage::Sqs, old_dead_letters_until: None, failure: None });
+        record.promotion =
+            Some(Promotion { to: Stage::Sqs, old_dead_letters_until: None, moves_whole: false, failure: None });
         record.moved_at = Some(1000);
         let judgement = judged.map(|(verdict, stage)| Judgement {
             verdict,

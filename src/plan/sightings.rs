@@ -23,7 +23,7 @@ pub struct Sighting {
 #[serde(default)]
 pub struct Sightings {
     pub exchanges: BTreeMap<String, Sighting>,
-    /// Work queues, and queues that hopgate takes everything from.
+    /// Work queues, queues that hopgate takes everything from, and live taps.
     pub queues: BTreeMap<String, Sighting>,
 }
 
@@ -45,15 +45,21 @@ impl Sightings {
         self.exchanges.is_empty() && self.queues.is_empty()
     }
 
-    /// From the broker's present counters, and from what was seen earlier.
-    pub fn new(layout: &Layout, topology: &Topology, earlier: &[&Self], now: u64) -> Self {
+    /// From the broker's present counters, and from what was seen earlier. `taps` are the live ones.
+    pub fn new<'a>(
+        layout: &'a Layout,
+        topology: &Topology,
+        taps: impl Iterator<Item = &'a String>,
+        earlier: &[&Self],
+        now: u64,
+    ) -> Self {
         let exchanges = layout.exchanges.keys().filter_map(|name| {
             let stats = topology.exchanges.get(name)?.message_stats;
             Some((name, stats.publish_in, stats.publish_in_details.rate))
         });
         let queues = layout.queues.iter().filter(|(_, queue)| queue.bindings.is_empty() || queue.stage >= Stage::FULL);
         // A dead letter that arrives is not counted as a publish, but it is acked in the end.
-        let queues = queues.filter_map(|(name, _)| {
+        let queues = queues.map(|(name, _)| name).chain(taps).filter_map(|name| {
             let stats = topology.queues.get(name)?.message_stats;
             Some((name, stats.publish.max(stats.ack), stats.publish_details.rate))
         });

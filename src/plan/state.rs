@@ -300,6 +300,12 @@ impl Applied {
         self.taps.iter().filter(|tap| !tap.retired && self.switch_of(&tap.name).is_none())
     }
 
+    /// From the broker's present counters, from what `finish` has stored, and from what gateways have seen.
+    pub fn sight(&self, topology: &Topology, by_gateways: &[&Sightings], now: u64) -> Sightings {
+        let taps = self.taps.iter().filter(|tap| tap.side == Side::Live).map(|tap| &tap.name);
+        Sightings::new(&self.layout, topology, taps, &[by_gateways, &[&self.sightings]].concat(), now)
+    }
+
     /// The subscriptions that taps send through.
     pub fn tap_subscriptions(&self) -> BTreeSet<Ends> {
         self.taps.iter().flat_map(|tap| tap.members.iter().map(|member| tap.path_to(member))).collect()

@@ -155,3 +155,23 @@ async fn a_promotion_returns_only_the_dead_letters_that_are_new() {
     world.hopgate("promote q --steps 100 --yes").await.expect(3, "dead-lettered").expect(3, "1 taken back");
     assert_eq!((world.ready("q").await, world.bodies("q-dlq", 1).await), (8, vec!["old".into()]));
 }
+
+#[tokio::test]
+async fn a_promotion_respects_what_others_do_meanwhile() {
+    let world = World::new().await;
+    world.queue("idle").await;
+    let mapping = world.simple("classic", "rabbitmq").await + "    health: {min_messages: 3}\n  idle: {}";
+    let _gateway = world.run(&mapping).await;
+    let (_old, _new) = (world.old_consumer("q", Duration::ZERO).await, world.new_consumer("q", Habit::Good));
+    let meanwhile = async {
+        eventually("it has begun", async || world.read("hopgate.yaml").contains("stage: 50% # moving")).await;
+        world.edit("    health:", "    max_receives: 7\n    health:");
+        world.hopgate("apply --yes").await.ok();
+        let _load = world.load(Pace(10.0));
+        eventually("it is at its goal", async || world.read("hopgate.yaml").contains("stage: 100% # moving")).await;
+        assert!(world.sqs_attribute("q", "RedrivePolicy").await.contains('7'));
+        world.cutover("q idle rabbitmq").await;
+    };
+    let (ran, ()) = tokio::join!(world.hopgate("promote * --steps 50 --soak 1s --yes"), meanwhile);
+    ran.expect(3, "2 taken back");
+}

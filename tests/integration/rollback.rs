@@ -24,6 +24,8 @@ async fn a_rollback_returns_messages_whole_to_that_one_queue() {
     let (mut returned, mut twins) = (world.drain("q").await.remove(0), world.drain("twin").await);
     assert_eq!(returned.header("hopgate_user_id"), Some(&Value::text("guest")));
     assert!(hopgate::envelope::returned::unwrap(&mut returned));
+    assert!(returned.text(Property::Expiration).unwrap().parse::<u64>().unwrap() < 600_000);
+    returned.set_text(Property::Expiration, "600000");
     assert_eq!((returned, twins.len()), (twins.remove(0), 1));
     world.publish("x", "a", "bound again").await;
     assert_eq!((world.ready("q").await, world.sqs_depth("q").await), (1, 0));

@@ -154,3 +154,18 @@ async fn finish_waits_for_producers_and_for_delayed_messages() {
     gateway.stop().await;
     world.hopgate("finish --yes --quiet-period 10s").await.expect(0, "Nothing of hopgate's is left");
 }
+
+#[tokio::test]
+async fn a_delayed_message_that_came_through_a_tap_breaks_the_quiet() {
+    let world = World::new().await;
+    let delayed = json!({"x-message-ttl": 1, "x-dead-letter-exchange": "x", "x-dead-letter-routing-key": "a"});
+    world.queue_with("delay", delayed).await;
+    let mapping = world.simple("classic", "sqs").await.replace("type: topic", "type: topic, producers: native");
+    let _gateway = world.run(&mapping).await;
+    world.hopgate("finish --yes --quiet-period 2s").await.expect(3, "nothing else needs it");
+    world.publish("", "delay", "later").await;
+    eventually("finish knows of it", async || {
+        world.hopgate("finish --yes").await.stdout.contains("got a message over AMQP")
+    })
+    .await;
+}

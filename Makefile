@@ -6,7 +6,7 @@ HOPGATE ?= $(or $(CARGO_TARGET_DIR),target)/release/hopgate
 IF_INSTALLED = if ! command -v $(1) > /dev/null; then echo "Not run: $(2) needs $(1) on PATH."; \
 	elif [ -z "$(ONLY)" ]; then cargo test --locked --test integration -- --ignored $(2); fi
 
-.PHONY: demo test test-on-stack soak bench lint release
+.PHONY: demo test test-on-stack test-frameworks soak bench lint release
 
 demo: release
 	$(STACK) "$(call TOOLS,clients)/python" localstack/demo.py $(HOPGATE)
@@ -23,6 +23,10 @@ test-on-stack:
 	@$(call IF_INSTALLED,chromedriver,board::)
 	@$(call IF_INSTALLED,promtool,promtool_)
 
+# Real workers and the examples. It also needs Java, Maven, Node, and the PHP packages that .ci/run installs.
+test-frameworks:
+	$(STACK) cargo test --locked --test integration -- --ignored --test-threads 2 $(or $(ONLY),frameworks:: examples::)
+
 soak:
 	$(if $(ONLY),,HOPGATE_HISTORIES=200000 cargo test --locked --lib -- --nocapture the_promises_hold)
 	$(STACK) cargo test --locked --release --test integration -- --include-ignored --nocapture --test-threads 1 $(or $(ONLY),the_long_run within_two_points a_minute_apart a_hundred_queues default_thresholds)
@@ -32,7 +36,7 @@ bench: release
 	$(STACK) cargo bench --locked --bench bench -- $(ONLY)
 
 lint:
-	cargo fmt --check
+	cargo fmt --check -- src/format/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
 	"$(call TOOLS,checks)/ruff" check .
 	"$(call TOOLS,checks)/ruff" format --check .

@@ -2,6 +2,7 @@
 """Installs servers and tools under one cache folder, from conda-forge and PyPI.
 
 localstack/install.py clients|checks|workers|peer   install a set of tools, and print its bin folder
+localstack/install.py java|node   the same for libraries, with the machine's Maven or npm
 """
 
 from __future__ import annotations
@@ -116,7 +117,29 @@ def localstack() -> Path:
     return environment(LOCALSTACK, [], packages, CONSTRAINTS.read_text()) / "bin/python"
 
 
+def java() -> Path:
+    """The folder of jars for the Spring test client and the Java examples."""
+    pom, folder = CONSTRAINTS.parent.parent / "tests/clients/java/pom.xml", HOME / "java"
+    goal = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies"
+    command = ["mvn", "--batch-mode", "--quiet", f"--file={pom}", goal, f"-DoutputDirectory={folder}"]
+    return once(folder, [pom.read_text()], lambda: run(command))
+
+
+def node() -> Path:
+    """The folder whose node_modules has what the Node examples import."""
+    packages, folder = ["@aws-sdk/client-sqs@3", "@aws-sdk/client-sns@3"], HOME / "node"
+    command = ["npm", "install", "--no-audit", "--no-fund", f"--prefix={folder}", *packages]
+    return once(folder, packages, lambda: run(command))
+
+
+def run(command: list[str]) -> None:
+    subprocess.run(command, stdout=sys.stderr, check=True)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or sys.argv[1] not in TOOLS:
+    if sys.argv[1:] in (["java"], ["node"]):
+        print(java() if sys.argv[1] == "java" else node())
+    elif len(sys.argv) == 2 and sys.argv[1] in TOOLS:
+        print(environment(HOME / sys.argv[1], *TOOLS[sys.argv[1]]) / "bin")
+    else:
         sys.exit(__doc__)
-    print(environment(HOME / sys.argv[1], *TOOLS[sys.argv[1]]) / "bin")

@@ -17,5 +17,5 @@ while messages := sqs.receive_message(
             body = base64.b64decode(body)
         elif attributes.get("hopgate_encoding") == "empty":
             body = b""
-        print(attributes.get("routing_key", ""), body)
+        print(attributes.get("routing_key", ""), body.hex())
         sqs.delete_message(QueueUrl=url, ReceiptHandle=message["ReceiptHandle"])  # the ack

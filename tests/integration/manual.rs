@@ -80,7 +80,7 @@ fn every_command_parses_and_every_link_leads_somewhere() {
 }
 
 #[tokio::test]
-async fn the_readmes_steps_and_the_example_programs_work() {
+async fn the_readmes_steps_work() {
     let world = World::new().await;
     world.exchange("orders", "topic").await;
     world.queue("billing").await;
@@ -90,25 +90,8 @@ async fn the_readmes_steps_and_the_example_programs_work() {
     let _gateway = world.gateway().await;
     world.cutover("billing mirror").await;
     world.cutover("billing 100%").await;
-    world.publish("orders", "order.eu.paid", b"\xff").await;
-    let example = async |name: &str, arguments: &[&str]| {
-        Ran::of(
-            world.program(tool("clients", "python")).arg(project(&format!("docs/examples/{name}.py"))).args(arguments),
-        )
-        .await
-        .ok()
-        .stdout
-    };
-    for key in ["order.us.paid", "order.us.east.paid"] {
-        let mut producer = world.program(tool("clients", "python"));
-        producer.env("AWS_ENDPOINT_URL", setting("AWS_ENDPOINT_URL")).arg(project("docs/examples/producer.py"));
-        Ran::of(producer.args([&world.topic_arn("orders"), key, "native"])).await.ok();
-    }
-    eventually("both arrive", async || world.sqs_depth("billing").await == 2).await;
-    assert_eq!(
-        example("consumer", &[&format!("{}-billing", world.id)]).await,
-        "order.eu.paid b'\\xff'\norder.us.paid b'native'\n"
-    );
+    world.publish("orders", "order.eu.paid", "{}").await;
+    world.receive("billing", 1).await;
     world.hopgate("rollback billing --yes").await.expect(0, "Returned 0 messages");
 }
 

@@ -30,7 +30,7 @@ TOOLS = {
         ["boto3==1.42.54", "pika==1.3.2", "paho-mqtt==2.1.0", "amazon-sqs-extended-client==1.0.1"],
     ),
     "checks": (
-        ["opentofu", "kubernetes-helm"],
+        ["opentofu", "terraform-provider-aws", "kubernetes-helm"],
         [
             "ruff==0.17.8",
             "mypy==2.5.0",

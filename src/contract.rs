@@ -13,6 +13,20 @@ pub const NUMBERS: std::ops::RangeInclusive<i64> = -1_000_000_000..=1_000_000_00
 /// How long a new or changed filter policy may take to apply.
 pub const FILTER_DELAY: std::time::Duration = std::time::Duration::from_secs(15 * 60);
 
+/// The part of an ARN that follows from its region.
+pub fn partition(region: &str) -> &'static str {
+    let partitions = [
+        ("cn-", "aws-cn"),
+        ("us-gov-", "aws-us-gov"),
+        ("eusc-", "aws-eusc"),
+        ("us-iso-", "aws-iso"),
+        ("us-isob-", "aws-iso-b"),
+        ("eu-isoe-", "aws-iso-e"),
+        ("us-isof-", "aws-iso-f"),
+    ];
+    partitions.into_iter().find(|(start, _)| region.starts_with(start)).map_or("aws", |(_, name)| name)
+}
+
 /// The messages a second that an account may publish to its topics by default.
 pub fn publish_quota(region: &str, fifo: bool) -> u32 {
     const LARGE: [&str; 8] = [

@@ -18,6 +18,12 @@ impl Problem {
     pub fn new(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { cause: cause.into(), remedy: remedy.into() }
     }
+
+    /// Any error with its causes, and the remedy that it ends in.
+    pub fn of(error: &dyn fmt::Display) -> Self {
+        let text = format!("{error:#}");
+        text.split_once(HELP).map_or_else(|| Self::new(&text, ""), |(cause, remedy)| Self::new(cause, remedy))
+    }
 }
 
 impl fmt::Display for Problem {

@@ -91,6 +91,9 @@ fn sort(code: &str, message: &str, ours: bool) -> (FailureKind, &'static str) {
         }
         "NotFound" | "NonExistentQueue" | "QueueDoesNotExist" | "InvalidAddress" => (FailureKind::Operator, MISSING),
         "NoSuchBucket" => (FailureKind::Operator, "create the bucket that aws.bucket names"),
+        "PermanentRedirect" | "AuthorizationHeaderMalformed" | "IllegalLocationConstraint" => {
+            (FailureKind::Operator, "the bucket is in another region; name one in aws.region with aws.bucket")
+        }
         "QueueDeletedRecently" => (FailureKind::Operator, "wait a minute, and try again"),
         "AuthorizationError" | "AccessDenied" => {
             (FailureKind::Operator, "allow that action; `hopgate export iam` prints the policies")

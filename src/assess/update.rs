@@ -6,10 +6,14 @@ use serde::Serialize;
 
 use super::{
     assessment::Assessment,
+    cost::{Cost, Traffic, estimate},
     import::name_apart,
     yaml::{bindings, exchange_entry, queue_entry},
 };
-use crate::mapping::{Additions, Binding, Layout};
+use crate::{
+    mapping::{Additions, Binding, Layout},
+    topology::Topology,
+};
 
 #[derive(Serialize)]
 pub struct Update {
@@ -17,6 +21,8 @@ pub struct Update {
     pub queues: Vec<String>,
     /// By the exchange or queue that was mapped already.
     pub bindings: BTreeMap<String, Vec<Binding>>,
+    /// Of the whole mapping, with its teams and its ordering.
+    pub cost: Option<Cost>,
     /// For `exchanges`, and for `queues`.
     #[serde(skip)]
     pub additions: [Additions; 2],
@@ -26,7 +32,7 @@ pub struct Update {
 }
 
 impl Update {
-    pub fn new(mapped: &Layout, assessment: &Assessment) -> Self {
+    pub fn new(mapped: &Layout, assessment: &Assessment, topology: &Topology, traffic: &Traffic) -> Self {
         let (real, mut layout) = (&assessment.layout, mapped.clone());
         let exchanges =
             Vec::from_iter(real.exchanges.keys().filter(|name| !mapped.exchanges.contains_key(*name)).cloned());
@@ -58,7 +64,8 @@ impl Update {
         additions[0].entries = exchanges.iter().map(|name| exchange_entry(name, &layout.exchanges[name])).collect();
         let new = assessment.queues.iter().filter(|assessed| queues.binary_search(&assessed.name).is_ok());
         additions[1].entries = new.map(|assessed| queue_entry(assessed, &layout.queues[&assessed.name])).collect();
-        Self { exchanges, queues, bindings: all_bindings, additions, layout }
+        let cost = estimate(&layout, &assessment.queues, topology, traffic, &mut Vec::new());
+        Self { cost, exchanges, queues, bindings: all_bindings, additions, layout }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -88,9 +95,14 @@ mod tests {
         let topology = serde_json::from_value::<Definitions>(export).unwrap().topology("/");
         let assessment = Assessment::new(&topology, None, "", &Traffic::default()).unwrap();
         let text = format!("rabbitmq: {{url: 'amqp://h'}}\n{body}");
-        let update = Update::new(&Mapping::parse("", &text, &|_| None).unwrap().layout, &assessment);
+        let update = Update::new(
+            &Mapping::parse("", &text, &|_| None).unwrap().layout,
+            &assessment,
+            &Topology::default(),
+            &Traffic::default(),
+        );
         let edited = with_additions(&text, &update.additions, &update.layout, &|_| None).expect(body);
-        assert!(Update::new(&update.layout, &assessment).is_empty());
+        assert!(Update::new(&update.layout, &assessment, &Topology::default(), &Traffic::default()).is_empty());
         edited.split_once('\n').unwrap().1.into()
     }
 

@@ -83,12 +83,12 @@ pub fn mapping_text(assessment: &Assessment, region: Option<&str>) -> String {
     let region = region
         .map_or("# region: eu-west-1   # default: AWS_REGION".into(), |region| format!("region: {}", scalar(region)));
     let head = format!(
-        "# The virtual host {:?}. Every queue starts at rabbitmq, where nothing changes for it.\n\
-         # Next: hopgate verify, then hopgate apply.\n\
-         rabbitmq:\n  url: ${{RABBITMQ_URL}}   # its path must name that virtual host\n  \
+        "# Every queue starts at rabbitmq, where nothing changes for it.\n\
+         # Next: hopgate doctor and hopgate verify, then hopgate apply.\n\
+         rabbitmq:\n  vhost: {}\n  url: ${{RABBITMQ_URL}}   # its path must name that virtual host\n  \
          management_url: ${{RABBITMQ_MANAGEMENT_URL:-}}   # default: port 15672 of the same host\n\
          aws:\n  {region}\n  prefix: {}   # starts every AWS name; give each virtual host its own\n\nexchanges:\n",
-        assessment.vhost,
+        scalar(&assessment.vhost),
         scalar(&layout.prefix),
     );
     let exchanges = layout.exchanges.iter().map(|(name, exchange)| exchange_entry(name, exchange));

@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -31,19 +34,25 @@ const LOCALSTACK_ACCOUNT: &str = "000000000000";
 /// Spaces calls out to stay under a quota.
 pub struct Pace {
     gap: Duration,
+    /// How many times that gap it leaves, so that others have their part of the quota.
+    sharers: AtomicU32,
     next: Mutex<Instant>,
 }
 
 impl Pace {
     fn per_second(quota: u32) -> Self {
-        Self { gap: Duration::from_secs(1).mul_f64(1.15) / quota, next: Mutex::new(Instant::now()) }
+        Self {
+            gap: Duration::from_secs(1).mul_f64(1.15) / quota,
+            sharers: AtomicU32::new(1),
+            next: Mutex::new(Instant::now()),
+        }
     }
 
     async fn wait(&self) {
         let turn = {
             let mut next = self.next.lock().expect("no holder panics");
             let turn = Instant::now().max(*next);
-            *next = turn + self.gap;
+            *next = turn + self.gap * self.sharers.load(Relaxed);
             turn
         };
         tokio::time::sleep_until(turn).await;
@@ -65,6 +74,8 @@ pub struct Aws {
     pub(super) listing: Pace,
     pub(super) subscribing: Pace,
     pub(super) other_sns: Pace,
+    pub(super) tagging: Pace,
+    pub(super) queue_tagging: Pace,
 }
 
 impl Aws {
@@ -96,6 +107,8 @@ impl Aws {
             url_lookup: Default::default(),
             listing: Pace::per_second(30),
             subscribing: Pace::per_second(100),
+            tagging: Pace::per_second(10),
+            queue_tagging: Pace::per_second(30),
             other_sns: Pace::per_second(contract::publish_quota(&region, false) / 10),
             region,
             config,
@@ -106,12 +119,20 @@ impl Aws {
         delays(&self.settings, self.endpoint.as_ref(), account)
     }
 
+    pub fn is_emulator(&self, account: &Account) -> bool {
+        is_emulator(&self.settings, self.endpoint.as_ref(), account)
+    }
+
+    /// Leaves each of this many replicas an equal part of the quotas for checks, and one more part for commands.
+    pub fn share_quotas(&self, replicas: u32) {
+        [&self.listing, &self.other_sns].iter().for_each(|pace| pace.sharers.store(replicas + 1, Relaxed));
+    }
+
     pub async fn account(&self) -> Result<Account, Failure> {
         let sts = aws_sdk_sts::Client::new(&self.config);
         let identity = retried("sts:GetCallerIdentity", "", None, || sts.get_caller_identity().send()).await?;
-        let partition = identity.arn().and_then(|arn| arn.split(':').nth(1)).unwrap_or("aws");
         Ok(Account {
-            partition: partition.into(),
+            partition: contract::partition(&self.region).into(),
             region: self.region.clone(),
             id: identity.account().unwrap_or_default().into(),
         })
@@ -119,14 +140,21 @@ impl Aws {
 }
 
 /// An endpoint that is not known to be an emulator may be a proxy or a private link to AWS.
-fn delays(settings: &AwsSettings, endpoint: Option<&Host>, account: &Account) -> Delays {
+fn is_emulator(settings: &AwsSettings, endpoint: Option<&Host>, account: &Account) -> bool {
     let is_loopback = endpoint.is_some_and(|host| match host {
         Host::Domain(name) => name == "localhost" || name.ends_with(".localhost"),
         Host::Ipv4(address) => address.is_loopback(),
         Host::Ipv6(address) => address.is_loopback(),
     });
-    let is_emulator = settings.emulator.unwrap_or(is_loopback || account.id == LOCALSTACK_ACCOUNT);
-    settings.delays.unwrap_or(if is_emulator { Delays::EMULATOR } else { Delays::default() })
+    settings.emulator.unwrap_or(is_loopback || account.id == LOCALSTACK_ACCOUNT)
+}
+
+fn delays(settings: &AwsSettings, endpoint: Option<&Host>, account: &Account) -> Delays {
+    settings.delays.unwrap_or(if is_emulator(settings, endpoint, account) {
+        Delays::EMULATOR
+    } else {
+        Delays::default()
+    })
 }
 
 /// Makes a call that is not a send, and tries again while that may help.
@@ -161,6 +189,15 @@ where
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn three_replicas_leave_a_quarter_of_a_quota() {
+        let (pace, start) = (Pace::per_second(30), Instant::now());
+        pace.sharers.store(4, Relaxed);
+        (0..300).for_each(|_| _ = futures_util::FutureExt::now_or_never(pace.wait()));
+        let round = *pace.next.lock().unwrap() - start;
+        assert!(3.0 * 300.0 / round.as_secs_f64() < 0.75 * 30.0, "{round:?}");
+    }
 
     #[test]
     fn an_endpoint_is_taken_for_aws_unless_something_says_otherwise() {

@@ -11,6 +11,11 @@ impl Failure {
         let status = error.raw_response().map(|response| response.status().as_u16());
         let ours = status.is_some_and(|status| (400..500).contains(&status) && status != 408);
         match (error.code(), status) {
+            // A proxy in front of AWS may say so too, in any words.
+            (_, Some(413)) => Self::new(action, resource, "EntityTooLarge", "HTTP status 413", ours),
+            (None, Some(301)) if action.starts_with("s3:") => {
+                Self::new(action, resource, "PermanentRedirect", "", ours)
+            }
             (Some(code), _) => Self::new(action, resource, code, error.message().unwrap_or_default(), ours),
             (None, Some(429)) => Self::new(action, resource, "TooManyRequests", "", ours),
             (None, Some(status)) => {

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use aws_sdk_sns::types::Tag;
 use aws_sdk_sqs::types::QueueAttributeName;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::client::{Aws, CONCURRENCY, retried};
 use crate::{
-    plan::{Account, Arn, Attributes, AwsChange, Found, FoundSubscription, Sought},
+    plan::{Account, Arn, Attributes, AwsChange, Found, FoundSubscription, Sought, TAG},
     request::Failure,
 };
 
@@ -36,7 +37,36 @@ pub(super) fn named(attributes: Option<HashMap<QueueAttributeName, String>>) -> 
     attributes.into_iter().flatten().map(|(key, value)| (key.as_str().into(), value)).collect()
 }
 
+/// The attributes and the tags, each `None` if there are none.
+fn apart(set: &Attributes) -> [Option<Attributes>; 2] {
+    let attributes =
+        set.iter().filter(|(key, _)| !key.starts_with(TAG)).map(|(key, value)| (key.clone(), value.clone()));
+    let tags = set.iter().filter_map(|(key, value)| Some((key.strip_prefix(TAG)?.to_owned(), value.clone())));
+    [attributes.collect(), tags.collect()].map(|part: Attributes| Some(part).filter(|part| !part.is_empty()))
+}
+
 impl Aws {
+    async fn tags(&self, account: &Account, resource: Arn<'_>) -> Result<Attributes, Failure> {
+        let tags: Vec<_> = match resource {
+            Arn::Topic(name) => {
+                let call = || self.sns.list_tags_for_resource().resource_arn(account.arn(resource)).send();
+                let reply = retried("sns:ListTagsForResource", name, Some(&self.tagging), call).await?;
+                reply.tags.into_iter().flatten().map(|tag| (tag.key, tag.value)).collect()
+            }
+            Arn::Queue(name) => {
+                let url = self.queue_url(account, name).await?;
+                let call = || self.sqs.list_queue_tags().queue_url(&url).send();
+                retried("sqs:ListQueueTags", name, Some(&self.queue_tagging), call)
+                    .await?
+                    .tags
+                    .into_iter()
+                    .flatten()
+                    .collect()
+            }
+        };
+        Ok(tags.into_iter().map(|(key, value)| (format!("{TAG}{key}"), value)).collect())
+    }
+
     pub(super) async fn queue_attributes(&self, account: &Account, name: &str) -> Result<Option<Attributes>, Failure> {
         let Some(url) = existing(self.queue_url(account, name).await)? else {
             return Ok(None);
@@ -68,13 +98,22 @@ impl Aws {
     /// Finds what exists of the sought resources. `step` is called once for each.
     pub async fn find(&self, account: &Account, sought: &Sought, step: &(dyn Fn() + Sync)) -> Result<Found, Failure> {
         let owned = |names: &BTreeSet<String>| names.iter().cloned().collect();
-        let queue = async |name: String| Ok(self.queue_attributes(account, &name).await?.map(|found| (name, found)));
-        let (topics, mut queues) = tokio::try_join!(
-            each(owned(&sought.topics), step, async |name: String| Ok(
-                existing(self.topic(account, &name).await)?.map(|found| (name, found))
-            )),
-            each(owned(&sought.queues), step, &queue),
-        )?;
+        let queue = async |name: String| {
+            let Some(mut found) = self.queue_attributes(account, &name).await? else { return Ok(None) };
+            if sought.tagged_queues.contains(&name) {
+                found.extend(self.tags(account, Arn::Queue(&name)).await?);
+            }
+            Ok(Some((name, found)))
+        };
+        let topic = async |name: String| {
+            let Some(mut found) = existing(self.topic(account, &name).await)? else { return Ok(None) };
+            if sought.tagged_topics.contains(&name) {
+                found.0.extend(self.tags(account, Arn::Topic(&name)).await?);
+            }
+            Ok(Some((name, found)))
+        };
+        let (topics, mut queues) =
+            tokio::try_join!(each(owned(&sought.topics), step, &topic), each(owned(&sought.queues), step, &queue))?;
         let subscription = async |ends: (String, String)| {
             let arn =
                 topics.get(&ends.0).and_then(|(_, subscriptions)| subscriptions.get(&account.arn(Arn::Queue(&ends.1))));
@@ -116,38 +155,52 @@ impl Aws {
         Ok(())
     }
 
+    async fn change_topic(&self, account: &Account, name: &str, exists: bool, set: &Attributes) -> Result<(), Failure> {
+        let (sns, pace, arn, [attributes, tags]) =
+            (&self.sns, Some(&self.other_sns), account.arn(Arn::Topic(name)), apart(set));
+        let tags = tags.map(|tags| {
+            Vec::from_iter(tags.into_iter().flat_map(|(key, value)| Tag::builder().key(key).value(value).build()))
+        });
+        if !exists {
+            let request = sns.create_topic().name(name).set_attributes(attributes).set_tags(tags);
+            return retried("sns:CreateTopic", name, pace, || request.clone().send()).await.map(drop);
+        }
+        for (key, value) in attributes.into_iter().flatten() {
+            let request = sns.set_topic_attributes().topic_arn(&arn).attribute_name(key).attribute_value(value);
+            retried("sns:SetTopicAttributes", name, pace, || request.clone().send()).await?;
+        }
+        if tags.is_some() {
+            let request = sns.tag_resource().resource_arn(arn).set_tags(tags);
+            retried("sns:TagResource", name, Some(&self.tagging), || request.clone().send()).await?;
+        }
+        Ok(())
+    }
+
+    async fn change_queue(&self, account: &Account, name: &str, exists: bool, set: &Attributes) -> Result<(), Failure> {
+        let (sqs, [attributes, tags]) = (&self.sqs, apart(set));
+        let attributes =
+            attributes.map(|all| all.into_iter().map(|(key, value)| (key.as_str().into(), value)).collect());
+        if !exists {
+            let request = sqs.create_queue().queue_name(name).set_attributes(attributes).set_tags(tags);
+            return retried("sqs:CreateQueue", name, None, || request.clone().send()).await.map(drop);
+        }
+        let url = self.queue_url(account, name).await?;
+        if attributes.is_some() {
+            let request = sqs.set_queue_attributes().queue_url(&url).set_attributes(attributes);
+            retried("sqs:SetQueueAttributes", name, None, || request.clone().send()).await?;
+        }
+        if tags.is_some() {
+            let request = sqs.tag_queue().queue_url(url).set_tags(tags);
+            retried("sqs:TagQueue", name, Some(&self.queue_tagging), || request.clone().send()).await?;
+        }
+        Ok(())
+    }
+
     async fn change_one(&self, account: &Account, change: &AwsChange) -> Result<(), Failure> {
-        let (sns, sqs, pace) = (&self.sns, &self.sqs, Some(&self.other_sns));
-        let for_sqs =
-            |set: &Attributes| Some(set.iter().map(|(key, value)| (key.as_str().into(), value.clone())).collect());
+        let (sns, pace) = (&self.sns, Some(&self.other_sns));
         match change {
-            AwsChange::Topic { name, exists: false, set } => {
-                retried("sns:CreateTopic", name, pace, || {
-                    sns.create_topic().name(name).set_attributes(Some(set.clone())).send()
-                })
-                .await?;
-            }
-            AwsChange::Topic { name, set, .. } => {
-                for (key, value) in set {
-                    let request = sns
-                        .set_topic_attributes()
-                        .topic_arn(account.arn(Arn::Topic(name)))
-                        .attribute_name(key)
-                        .attribute_value(value);
-                    retried("sns:SetTopicAttributes", name, pace, || request.clone().send()).await?;
-                }
-            }
-            AwsChange::Queue { name, exists: false, set } => {
-                let call = || sqs.create_queue().queue_name(name).set_attributes(for_sqs(set)).send();
-                retried("sqs:CreateQueue", name, None, call).await?;
-            }
-            AwsChange::Queue { name, set, .. } => {
-                let request = sqs
-                    .set_queue_attributes()
-                    .queue_url(self.queue_url(account, name).await?)
-                    .set_attributes(for_sqs(set));
-                retried("sqs:SetQueueAttributes", name, None, || request.clone().send()).await?;
-            }
+            AwsChange::Topic { name, exists, set } => self.change_topic(account, name, *exists, set).await?,
+            AwsChange::Queue { name, exists, set } => self.change_queue(account, name, *exists, set).await?,
             AwsChange::Subscription { topic, queue, arn: None, set } => {
                 let request = sns
                     .subscribe()

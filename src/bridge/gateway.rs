@@ -118,6 +118,7 @@ impl<'a> Follower<'a> {
                 Ok(Some((topology, state))) => self.take_in(&topology, state)?,
                 _ => replica.state(),
             };
+            replica.share_quotas(&state.applied.account);
             self.direct_routes(&state, locked(own_account).as_ref());
             *locked(&replica.state) = state;
             self.note(failure);

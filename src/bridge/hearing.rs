@@ -51,6 +51,15 @@ impl Hearing {
         running.map(|speaker| speaker.heard_at[0]).min()
     }
 
+    /// The replicas that are running, with the one of this name whether it has been heard yet or not.
+    pub fn replicas(&self, own_name: &str, now: Instant) -> u32 {
+        1 + self
+            .speakers
+            .iter()
+            .filter(|(name, speaker)| *name != own_name && now - speaker.heard_at[1] < SILENCE)
+            .count() as u32
+    }
+
     pub fn has_poller(&self, now: Instant) -> bool {
         self.polled_at.is_some_and(|at| now - at < SILENCE)
     }

@@ -22,6 +22,8 @@ use super::{
 };
 use crate::{
     aws::Aws,
+    contract::publish_quota,
+    flow::Rate,
     mapping::Mapping,
     plan::{Account, Poll, Sightings, Snapshot},
     rabbitmq::{Broker, Link, Publisher},
@@ -120,6 +122,19 @@ impl Replica {
         let mut totals = ended.clone();
         locked(&self.routes).iter().for_each(|running| running.add_sent_to(&mut totals));
         totals
+    }
+
+    /// Takes an equal part of the account's quotas. An emulator has none.
+    pub(super) fn share_quotas(&self, account: &Account) {
+        let (replicas, has_quotas) =
+            (locked(&self.hearing).replicas(&self.name, Instant::now()), !self.aws.is_emulator(account));
+        let part = |rate: u32| f64::from(rate) / f64::from(replicas);
+        self.shared.allowance().rate = match self.aws.settings.max_publish_rate {
+            Some(rate) => Rate::Limit(part(rate.get())),
+            None if has_quotas => Rate::AssumedQuota(part(publish_quota(&self.aws.region, false))),
+            None => Rate::Unlimited,
+        };
+        self.aws.share_quotas(if has_quotas { replicas } else { 0 });
     }
 
     /// Keeps the replica from being ready before it follows this revision.

@@ -13,6 +13,7 @@ use crate::mapping::Stage;
     version,
     after_help = "Example:
   hopgate import definitions.json > hopgate.yaml
+  hopgate doctor
   hopgate verify
   hopgate run --apply
   hopgate promote billing
@@ -58,6 +59,9 @@ pub enum Command {
         #[arg(long)]
         deny_warnings: bool,
     },
+    /// Check the broker, the AWS account and the access to both; exit 3 if a migration would stumble
+    #[command(after_help = "Example:\n  hopgate doctor")]
+    Doctor,
     /// Show where a message goes and why, offline
     #[command(
         after_help = "Examples:\n  hopgate route orders order.eu.paid\n  hopgate route documents '' -H kind=invoice -H pages:=3 -H CC=audit"
@@ -92,8 +96,11 @@ pub enum Command {
         /// Advance a queue although its SQS consumer is failing or absent
         #[arg(long)]
         force: bool,
+        /// First make the changes to the broker's policies that this needs
+        #[arg(long)]
+        fix_policies: bool,
     },
-    /// Write the AWS side as code
+    /// Write the AWS side, or the broker's policies, as code
     #[command(subcommand, after_help = "Example:\n  hopgate export terraform --stage mirror --stage sqs > hopgate.tf")]
     Export(Export),
     /// Rehearse on a scratch copy, and compare SQS with what RabbitMQ itself routed
@@ -141,6 +148,9 @@ pub enum Command {
         /// Advance a queue although its SQS consumer is failing or absent
         #[arg(long)]
         force: bool,
+        /// First make the changes to the broker's policies that this needs
+        #[arg(long)]
+        fix_policies: bool,
         /// Go on although the queue once got messages that a tap cannot serve, such as by BCC
         #[arg(long)]
         forget_unexplained: bool,
@@ -212,6 +222,9 @@ pub struct Promote {
     /// How long a queue may wait at one stage, beyond its soak
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
     pub timeout: Duration,
+    /// First make the changes to the broker's policies that this needs
+    #[arg(long)]
+    pub fix_policies: bool,
 }
 
 #[derive(Subcommand)]
@@ -259,7 +272,7 @@ pub struct Import {
     /// The usual size of a message [default: the live broker's, or 1KiB]
     #[arg(long, value_name = "SIZE")]
     pub message_size: Option<bytesize::ByteSize>,
-    /// US dollars for a million requests: sns, sqs or sqs_fifo
+    /// US dollars for a million requests: sns, sqs or sqs_fifo; for FIFO topics, see the JSON assessment
     #[arg(long = "price", value_name = "NAME=USD", value_parser = named_number)]
     pub prices: Vec<(Option<String>, f64)>,
 }
@@ -283,15 +296,25 @@ pub enum Export {
         #[arg(long, value_name = "PATTERN", value_parser = pattern)]
         only: Option<Box<Regex>>,
     },
-    /// Least-privilege policies: one for the gateway, and one for the other commands
+    /// Least-privilege policies: for the gateway, for the other commands, and for a team's programs
+    #[command(
+        after_help = "Examples:\n  hopgate export iam --role run\n  hopgate export iam --role consumer --team payments"
+    )]
     Iam {
         /// Write only this one, as a bare policy document
-        #[arg(long, value_parser = ["run", "apply"])]
+        #[arg(long, value_parser = ["run", "apply", "consumer", "producer"])]
         role: Option<String>,
-        /// The AWS account's id
-        #[arg(long, default_value = "*")]
-        account: String,
+        /// For a consumer or a producer: the queues [default: all]
+        #[command(flatten)]
+        selection: Selection,
+        /// The AWS account's id [default: aws.account, or any]
+        #[arg(long)]
+        account: Option<String>,
     },
+    /// The statement that the policy of aws.kms_key needs
+    KeyPolicy,
+    /// The RabbitMQ policies that the mapped queues need, as definitions to import. It reads the broker
+    Policies,
 }
 
 #[derive(Args)]
@@ -299,6 +322,12 @@ pub struct Ahead {
     /// Also what every queue will need at this stage; can be repeated
     #[arg(long = "stage", value_name = "STAGE", value_parser = stage)]
     pub stages: Vec<Stage>,
+    /// Also CloudWatch alarms on failed deliveries and on dead letters
+    #[arg(long)]
+    pub alarms: bool,
+    /// An SNS topic that the alarms notify; can be repeated
+    #[arg(long = "notify", value_name = "ARN", requires = "alarms")]
+    pub notified: Vec<String>,
 }
 
 #[derive(Args)]

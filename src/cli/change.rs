@@ -5,10 +5,11 @@ use serde_json::json;
 use super::{
     Context, Exit,
     args::Format,
-    markdown,
+    markdown, readiness,
     render::{self, findings},
 };
 use crate::{
+    mapping::Stage,
     migrate::{Finishing, Scope},
     plan::{Finding, Plan, Refused},
 };
@@ -45,8 +46,12 @@ pub(super) fn summary(plan: &Plan, waiting: &[Finding]) -> serde_json::Value {
     json!({"changes": plan.changes, "drift": plan.drift, "notes": plan.notes, "waiting": waiting})
 }
 
-pub async fn apply(context: &Context) -> anyhow::Result<Exit> {
+pub async fn apply(context: &Context, fix_policies: bool) -> anyhow::Result<Exit> {
     let migration = context.migration().await?;
+    if fix_policies {
+        let taken = migration.mapping.layout.queues.iter().filter(|(_, queue)| queue.stage > Stage::Mirror);
+        readiness::fix_policies(context, &migration, &Vec::from_iter(taken.map(|(name, _)| name))).await?;
+    }
     let lock = migration.lock("`hopgate apply`", context.lock_timeout).await?;
     let prepared = migration.prepare(Scope::Everything).await?;
     let plan = &prepared.plan;
@@ -62,7 +67,13 @@ pub async fn finish(context: &Context, finishing: Finishing) -> anyhow::Result<E
     let (migration, out) = (context.migration().await?, &context.out);
     let lock = migration.lock("`hopgate finish`", context.lock_timeout).await?;
     let left = migration.leftovers(finishing, &lock).await?;
-    let kinds = [("SQS queue", &left.sqs_queues), ("queue", &left.broker_queues), ("exchange", &left.broker_exchanges)];
+    let (policies, mut kept) = (Vec::from_iter(left.policies.iter().map(|(name, _)| name.clone())), Vec::new());
+    let kinds = [
+        ("SQS queue", &left.sqs_queues),
+        ("queue", &left.broker_queues),
+        ("exchange", &left.broker_exchanges),
+        ("policy", &policies),
+    ];
     let removals: String =
         kinds.iter().flat_map(|(kind, names)| names.iter().map(move |name| format!("  - {kind} {name}\n"))).collect();
     if !removals.is_empty() {
@@ -78,10 +89,15 @@ pub async fn finish(context: &Context, finishing: Finishing) -> anyhow::Result<E
         };
         out.confirm(&(removals + &rebound + warning))?;
         migration.finish(&left).await?;
+        kept = migration.remove_policies(&left).await;
     }
     lock.release().await;
-    out.result(&left, || {
-        if left.needed.is_empty() {
+    let mut value = json!(left);
+    value["kept"] = json!(kept);
+    out.result(&value, || {
+        if !kept.is_empty() {
+            findings("not removed", &kept)
+        } else if left.needed.is_empty() {
             "Nothing of hopgate's is left in the broker.".into()
         } else {
             findings("still needed", &left.needed)

@@ -7,9 +7,9 @@ use clap::{CommandFactory, Parser};
 use super::{
     BadInput, Context, Exit,
     args::{Cli, Command, Selection},
-    change, env, import, moves, offline,
+    change, env, export, import, moves, offline,
     output::Output,
-    promote, replay, run,
+    promote, readiness, replay, run,
 };
 use crate::{
     mapping::{self, MappingError},
@@ -26,12 +26,13 @@ async fn dispatch(context: &Context, command: Command) -> anyhow::Result<Exit> {
         Command::Route { exchange, key, headers, body, message_id, correlation_id } => {
             offline::route(context, &exchange, &offline::message(key, &headers, body, [message_id, correlation_id])?)
         }
-        Command::Export(what) => offline::export(context, what),
+        Command::Export(what) => export::export(context, what).await,
+        Command::Doctor => readiness::doctor(context).await,
         Command::Plan { format, check } => change::plan(context, format, check).await,
-        Command::Apply { .. } => change::apply(context).await,
+        Command::Apply { fix_policies, .. } => change::apply(context, fix_policies).await,
         Command::Promote(args) => promote::promote(context, args).await,
-        Command::Cutover { words, team, forget_unexplained, .. } => {
-            moves::cutover(context, Selection { queues: words, team }, forget_unexplained).await
+        Command::Cutover { words, team, forget_unexplained, fix_policies, .. } => {
+            moves::cutover(context, Selection { queues: words, team }, forget_unexplained, fix_policies).await
         }
         Command::Rollback { selection, include_dlq } => moves::rollback(context, &selection, include_dlq).await,
         Command::History { selection } => moves::history(context, &selection).await,
@@ -55,7 +56,7 @@ async fn dispatch(context: &Context, command: Command) -> anyhow::Result<Exit> {
 /// The applied state keeps the name and the reason, so both are cut to a size that it can bear.
 fn author(actor: Option<String>, reason: Option<String>, command: &Command) -> Author {
     let (command, forces) = match *command {
-        Command::Apply { force } => ("apply", force),
+        Command::Apply { force, .. } => ("apply", force),
         Command::Cutover { force, .. } => ("cutover", force),
         Command::Rollback { .. } => ("rollback", false),
         Command::Promote(_) => ("promote", false),

@@ -17,7 +17,8 @@ use crate::{
     topology::{Definitions, MAX_EXPORT_BYTES, Topology},
 };
 
-const EXPORT: &str = "give the JSON that `rabbitmqctl export_definitions FILE` writes";
+const EXPORT: &str =
+    "give the JSON from the management UI's Export definitions, or from `rabbitmqctl export_definitions FILE`";
 const LIVE: &str = "rabbitmq:\n  url: ${RABBITMQ_URL}\n  management_url: ${RABBITMQ_MANAGEMENT_URL:-}\n";
 
 fn from_file(path: &Path, vhost: Option<&str>) -> anyhow::Result<Topology> {
@@ -60,6 +61,7 @@ async fn from_broker(context: &Context, vhost: Option<&str>, is_update: bool) ->
             return Err(bad_input("there is nothing to import from", "name a definitions export, or set RABBITMQ_URL"));
         }
     };
+    settings.recorded_vhost.take_if(|_| vhost.is_some() && !is_update);
     vhost.inspect(|vhost| settings.nodes.iter_mut().for_each(|node| node.vhost = (*vhost).into()));
     let management = Broker::new(&settings, Names::default())?.management;
     let mut topology = management.current_topology().await?;
@@ -94,8 +96,9 @@ fn traffic(args: &Import, topology: &Topology) -> anyhow::Result<Traffic> {
 
 fn update(context: &Context, update: &Update) -> anyhow::Result<Exit> {
     let (file, lines) = (context.config.display(), render::update(update));
+    let cost = update.cost.as_ref().map(|cost| render::cost(cost) + "\n").unwrap_or_default();
     if update.is_empty() {
-        return context.out.result(update, || format!("{file} has everything already."));
+        return context.out.result(update, || format!("{cost}{file} has everything already."));
     }
     let by_hand = |why: String| {
         bad_input(format!("{file} was left as it is, because {why}"), format!("add these yourself:\n{lines}"))
@@ -105,7 +108,7 @@ fn update(context: &Context, update: &Update) -> anyhow::Result<Exit> {
     context.write_mapping(
         &edited.ok_or_else(|| by_hand("an entry that must change is shared through an anchor".into()))?,
     )?;
-    context.out.result(update, || format!("{lines}Added to {file}. Next: hopgate plan"))
+    context.out.result(update, || format!("{lines}{cost}Added to {file}. Next: hopgate plan"))
 }
 
 pub async fn import(context: &Context, args: Import) -> anyhow::Result<Exit> {
@@ -124,13 +127,13 @@ pub async fn import(context: &Context, args: Import) -> anyhow::Result<Exit> {
         .or(args.prefix.clone())
         .or(own_prefix)
         .unwrap_or_default();
-    let assessment = Assessment::new(&topology, args.queues.as_deref(), &prefix, &traffic(&args, &topology)?)
-        .map_err(super::BadInput)?;
+    let traffic = traffic(&args, &topology)?;
+    let assessment = Assessment::new(&topology, args.queues.as_deref(), &prefix, &traffic).map_err(super::BadInput)?;
     if args.queues.is_some() && assessment.queues.is_empty() {
         return Err(bad_input("no queue matches --queues", "write a regular expression, such as '^billing\\.'"));
     }
     if let Some(mapped) = mapped {
-        return update(context, &Update::new(&mapped.layout, &assessment));
+        return update(context, &Update::new(&mapped.layout, &assessment, &topology, &traffic));
     }
     let text = mapping_text(&assessment, args.region.as_deref());
     // Catches a bad --prefix or --region. The queues need no second look.

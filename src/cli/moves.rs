@@ -12,7 +12,7 @@ use super::{
     args::{Selection, stage},
     bad_input,
     change::{confirm, summary},
-    on_signal,
+    on_signal, readiness,
     render::{self, count, findings},
 };
 use crate::{
@@ -60,11 +60,20 @@ async fn carry_out(
     Ok(waiting.into_iter().chain(context.write_stages(&stages)).collect())
 }
 
-pub async fn cutover(context: &Context, mut selection: Selection, forget_unexplained: bool) -> anyhow::Result<Exit> {
+pub async fn cutover(
+    context: &Context,
+    mut selection: Selection,
+    forget_unexplained: bool,
+    fix_policies: bool,
+) -> anyhow::Result<Exit> {
     let stage =
         stage(&selection.queues.pop().unwrap_or_default()).map_err(|why| bad_input(why, "put the stage last"))?;
     let migration = context.migration().await?;
     let queues = selection.named(&migration.mapping.layout)?;
+    if fix_policies {
+        readiness::fix_policies(context, &migration, &Vec::from_iter(queues.iter().filter(|_| stage > Stage::Mirror)))
+            .await?;
+    }
     if forget_unexplained {
         let store = migration.broker.store();
         let applied = store.load().await?.applied;

@@ -5,17 +5,14 @@ use std::collections::BTreeSet;
 use serde_json::json;
 
 use super::{
-    Context, Exit,
-    args::Export,
-    bad_input,
+    Context, Exit, bad_input,
     render::{count, findings},
 };
 use crate::{
     envelope::Identity,
-    export::{self, Role},
     mapping::{Hop, Paths, suggest},
     message::{Message, Property, Value},
-    plan::{Account, Finding, Resources, quota_warnings},
+    plan::{Finding, Resources, quota_warnings},
     routing::{Scalar, native_attributes},
 };
 
@@ -145,31 +142,4 @@ pub fn route(context: &Context, exchange: &str, message: &Message) -> anyhow::Re
         }
         text + &findings("note", &notes)
     })
-}
-
-pub fn export(context: &Context, what: Export) -> anyhow::Result<Exit> {
-    let (mapping, out) = (context.mapping()?, &context.out);
-    match what {
-        Export::Terraform(ahead) => {
-            let text = export::terraform(&Resources::of(&mapping.layout, &ahead.stages));
-            if out.json { out.document(&json!({"terraform": text})) } else { out.raw(&text) }
-        }
-        Export::Cloudformation { ahead, only } => {
-            let included = |name: &str| only.as_ref().is_none_or(|only| only.is_match(name).unwrap_or(false));
-            out.document(
-                &export::cloudformation(&Resources::of(&mapping.layout, &ahead.stages), &included)
-                    .map_err(super::BadInput)?,
-            )
-        }
-        Export::Iam { role, account } => {
-            let region = mapping.aws.region.clone().or_else(|| super::env("AWS_REGION")).unwrap_or("*".into());
-            let partition = [("cn-", "aws-cn"), ("us-gov-", "aws-us-gov")]
-                .into_iter()
-                .find(|(start, _)| region.starts_with(start))
-                .map_or("aws", |(_, name)| name);
-            let account = Account { partition: partition.into(), region, id: account };
-            let both = json!({"run": export::iam(&mapping, &account, Role::Run), "apply": export::iam(&mapping, &account, Role::Apply)});
-            out.document(role.map_or(&both, |role| &both[role]))
-        }
-    }
 }

@@ -7,11 +7,12 @@ use serde_json::json;
 use super::{
     Context, Exit,
     args::Promote,
-    on_signal,
+    on_signal, readiness,
     render::{self, count, findings},
 };
 use crate::{
     change::Silent,
+    mapping::Stage,
     migrate::{Footing, Migration, Promoter, Standing, Standings},
     plan::{Applied, Course},
 };
@@ -37,10 +38,14 @@ fn question(course: &Course, queues: &[&String], applied: &Applied) -> String {
 
 pub async fn promote(
     context: &Context,
-    Promote { selection, to, mut steps, soak, timeout }: Promote,
+    Promote { selection, to, mut steps, soak, timeout, fix_policies }: Promote,
 ) -> anyhow::Result<Exit> {
     let (migration, out) = (Migration { progress: Arc::new(Silent), ..context.migration().await? }, &context.out);
     let queues = selection.named(&migration.mapping.layout)?;
+    if fix_policies {
+        readiness::fix_policies(context, &migration, &Vec::from_iter(queues.iter().filter(|_| to > Stage::Mirror)))
+            .await?;
+    }
     steps.sort();
     let course = Course { goal: to, steps, soak };
     out.confirm(&question(&course, &Vec::from_iter(&queues), &migration.broker.store().load().await?.applied))?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
 
 use crate::{
-    assess::{Assessment, Fit, Update, Workers},
+    assess::{Assessment, Cost, Fit, Update, Workers},
     flow::BreakerState,
     mapping::Producers,
     migrate::{
@@ -248,11 +248,23 @@ pub fn assessment_parts(assessment: &Assessment) -> (Vec<[String; 4]>, String, S
         "{}: {moves} to move as they are, {changes} with a change, {stays} to stay.",
         count(assessment.queues.len(), "queue")
     );
-    let cost = assessment.cost.as_ref().map_or("No traffic is known, so there is no cost estimate; give --rate.".into(), |cost| {
-        let [low, high] = cost.monthly_usd;
-        format!("At {:.0} messages a second into the queues: {low:.2} USD a month with full batches, {high:.2} with none, at unconfirmed us-east-1 prices unless --price gave others.", cost.messages_per_second)
+    (
+        rows,
+        summary,
+        assessment.cost.as_ref().map_or("No traffic is known, so there is no cost estimate; give --rate.".into(), cost),
+    )
+}
+
+pub fn cost(Cost { monthly_usd: [low, high], messages_per_second, own_calls_usd, by_team, .. }: &Cost) -> String {
+    let has_teams = by_team.keys().any(|team| !team.is_empty());
+    let teams = by_team.iter().filter(|_| has_teams).map(|(team, [low, high])| {
+        format!("\n  {}: {low:.2} to {high:.2}", if team.is_empty() { "no team".into() } else { printable(team) })
     });
-    (rows, summary, cost)
+    format!(
+        "At {messages_per_second:.0} messages a second into the queues: {low:.2} USD a month with full batches, {high:.2} with none, \
+         at unconfirmed us-east-1 prices unless --price gave others. Of that, {own_calls_usd:.2} is one replica's own calls.{}",
+        teams.collect::<String>()
+    )
 }
 
 /// The lines of configuration are indented, which makes them code in Markdown too.

@@ -106,7 +106,10 @@ pub async fn gateway(context: &Context, args: Run) -> anyhow::Result<Exit> {
 pub async fn verify(context: &Context, max_probes: usize) -> anyhow::Result<Exit> {
     let verdict = context.migration().await?.verify(max_probes, on_signal()?).await?;
     let verdict = verdict.context("interrupted; the scratch copy was removed")?;
-    context.out.result(&verdict, || render::verdict(&verdict))?;
+    context.out.result(&verdict, || {
+        verdict.causes.iter().map(|cause| format!("warning: {cause}\n")).collect::<String>()
+            + &render::verdict(&verdict)
+    })?;
     Ok(Exit::check(verdict.mismatches.is_empty()))
 }
 

@@ -2,8 +2,9 @@
 
 use serde_json::{Map, Value as Json, json};
 
-use super::fingerprint::fingerprint;
-use crate::plan::{Arn, Resources};
+use super::{alarms::alarms, fingerprint::fingerprint};
+use crate::mapping::Tags;
+use crate::plan::{Arn, Resources, TopicSpec};
 use crate::problem::Problem;
 
 const MAX_RESOURCES: usize = 500;
@@ -19,9 +20,24 @@ fn opaque(policy: &Json) -> Json {
     policy.to_string().replace("${", "\\u0024{").replace("{{", "\\u007b\\u007b").into()
 }
 
+fn tags(tags: &Tags) -> Option<(&'static str, Json)> {
+    (!tags.is_empty()).then(|| ("Tags", tags.iter().map(|(key, value)| json!({"Key": key, "Value": value})).collect()))
+}
+
+pub(super) fn topic(name: &str, topic: &TopicSpec) -> Json {
+    let mut properties = topic.attributes();
+    properties.extend(tags(&topic.tags).into_iter().chain([("TopicName", json!(name))]));
+    json!({"Type": "AWS::SNS::Topic", "Properties": properties})
+}
+
 /// The topics and queues that `included` accepts, with those queues' subscriptions. A resource that
-/// is left out is named by its ARN, so that a large mapping can be several stacks.
-pub fn cloudformation(resources: &Resources, included: &dyn Fn(&str) -> bool) -> Result<Json, Problem> {
+/// is left out is named by its ARN, so that a large mapping can be several stacks. With `notified`,
+/// there are alarms too, which tell those topics.
+pub fn cloudformation(
+    resources: &Resources,
+    included: &dyn Fn(&str) -> bool,
+    notified: Option<&[String]>,
+) -> Result<Json, Problem> {
     let arn = |resource: Arn| match resource {
         Arn::Topic(name) if included(name) => json!({"Ref": logical_id("Topic", name)}),
         Arn::Queue(name) if included(name) => json!({"Fn::GetAtt": [logical_id("Queue", name), "Arn"]}),
@@ -33,10 +49,16 @@ pub fn cloudformation(resources: &Resources, included: &dyn Fn(&str) -> bool) ->
         }
     };
     let mut all = Map::new();
-    for (name, topic) in resources.topics.iter().filter(|(name, _)| included(name)) {
-        let mut properties = topic.attributes();
-        properties.insert("TopicName", json!(name));
-        all.insert(logical_id("Topic", name), json!({"Type": "AWS::SNS::Topic", "Properties": properties}));
+    for (name, spec) in resources.topics.iter().filter(|(name, _)| included(name)) {
+        all.insert(logical_id("Topic", name), topic(name, spec));
+    }
+    for alarm in alarms(resources).filter(|alarm| notified.is_some() && included(alarm.resource)) {
+        let mut properties = alarm.properties(notified.unwrap_or_default());
+        properties.insert("Dimensions", json!([{"Name": alarm.dimension, "Value": alarm.resource}]));
+        all.insert(
+            logical_id("Alarm", &alarm.name()),
+            json!({"Type": "AWS::CloudWatch::Alarm", "Properties": properties}),
+        );
     }
     for (name, queue) in resources.queues.iter().filter(|(name, _)| included(name)) {
         let mut properties = queue.attributes(name, &arn);
@@ -44,7 +66,7 @@ pub fn cloudformation(resources: &Resources, included: &dyn Fn(&str) -> bool) ->
             let properties = json!({"Queues": [{"Ref": logical_id("Queue", name)}], "PolicyDocument": policy});
             all.insert(logical_id("Policy", name), json!({"Type": "AWS::SQS::QueuePolicy", "Properties": properties}));
         }
-        properties.insert("QueueName", json!(name));
+        properties.extend(tags(&queue.tags).into_iter().chain([("QueueName", json!(name))]));
         let queue = json!({"Type": "AWS::SQS::Queue", "DeletionPolicy": "Retain", "UpdateReplacePolicy": "Retain", "Properties": properties});
         all.insert(logical_id("Queue", name), queue);
     }

@@ -4,8 +4,11 @@ use std::fmt::Write;
 
 use serde_json::{Value as Json, json};
 
-use super::fingerprint::fingerprint;
-use crate::plan::{Arn, Resources};
+use super::{alarms::alarms, cloudformation, fingerprint::fingerprint};
+use crate::{
+    mapping::Tags,
+    plan::{Arn, Resources},
+};
 
 /// The only key of an object that stands for an expression. No attribute can have this name.
 const EXPRESSION: &str = "$expression";
@@ -16,8 +19,8 @@ const HEADER: &str = r#"# Written by `hopgate export terraform`. With provision:
 terraform {
   required_providers {
     aws = {
-      source  = "hashicorp/aws"
-      version = ">= 6.0"
+      source  = "registry.terraform.io/hashicorp/aws"
+      version = ">= 6.8"
     }
   }
 }
@@ -35,11 +38,23 @@ fn expression(text: String) -> Json {
     json!({EXPRESSION: text})
 }
 
-fn arn(resource: Arn) -> Json {
+fn arn(resources: &Resources, resource: Arn) -> Json {
     expression(match resource {
+        Arn::Topic(name) if resources.topics[name].is_large() => {
+            format!("aws_cloudformation_stack.{}.outputs.Arn", label(name))
+        }
         Arn::Topic(name) => format!("aws_sns_topic.{}.arn", label(name)),
         Arn::Queue(name) => format!("aws_sqs_queue.{}.arn", label(name)),
     })
+}
+
+/// An object that stays one, where others become JSON text.
+fn map(value: &Json) -> Json {
+    expression(hcl(value))
+}
+
+fn tags(tags: &Tags) -> Option<(&'static str, Json)> {
+    (!tags.is_empty()).then(|| ("tags", map(&json!(tags))))
 }
 
 fn hcl(value: &Json) -> String {
@@ -89,10 +104,25 @@ fn block<'a>(text: &mut String, kind: &str, label: &str, attributes: impl IntoIt
     *text += "}\n";
 }
 
-pub fn terraform(resources: &Resources) -> String {
-    let mut text = HEADER.to_owned();
+/// With `notified`, there are alarms too, which tell those topics.
+pub fn terraform(resources: &Resources, notified: Option<&[String]>) -> String {
+    let (mut text, arn) = (HEADER.to_owned(), |resource: Arn| arn(resources, resource));
     for (name, topic) in &resources.topics {
-        block(&mut text, "aws_sns_topic", &label(name), [("name", json!(name))].into_iter().chain(topic.attributes()));
+        if topic.is_large() {
+            text += "\n# The provider cannot set a topic's largest message, and CloudFormation can.";
+            let template = json!({"Resources": {"Topic": cloudformation::topic(name, topic)}, "Outputs": {"Arn": {"Value": {"Ref": "Topic"}}}});
+            let arguments =
+                [("name", json!(format!("hopgate-topic-{}", fingerprint(name)))), ("template_body", template)];
+            block(&mut text, "aws_cloudformation_stack", &label(name), arguments);
+        } else {
+            let arguments = [("name", json!(name))].into_iter().chain(topic.attributes()).chain(tags(&topic.tags));
+            block(&mut text, "aws_sns_topic", &label(name), arguments);
+        }
+    }
+    for alarm in alarms(resources).filter(|_| notified.is_some()) {
+        let dimensions = ("dimensions", map(&json!({alarm.dimension: alarm.resource})));
+        let arguments = alarm.properties(notified.unwrap_or_default()).into_iter().chain([dimensions]);
+        block(&mut text, "aws_cloudwatch_metric_alarm", &label(&alarm.name().replace('.', "_")), arguments);
     }
     for (name, queue) in &resources.queues {
         let mut attributes = queue.attributes(name, &arn);
@@ -102,7 +132,7 @@ pub fn terraform(resources: &Resources) -> String {
             &mut text,
             "aws_sqs_queue",
             &label(name),
-            [("name", json!(name))].into_iter().chain(attributes).chain(size),
+            [("name", json!(name))].into_iter().chain(attributes).chain(size).chain(tags(&queue.tags)),
         );
         if let Some(policy) = policy {
             let url = expression(format!("aws_sqs_queue.{}.url", label(name)));

@@ -1,5 +1,6 @@
 //! A route's decisions about pace: batching, acks, retries and the circuit breaker.
 
+mod allowance;
 mod batcher;
 mod breaker;
 pub mod duration;
@@ -11,6 +12,7 @@ mod retry;
 mod share;
 mod trickle;
 
+pub use allowance::{Allowance, Rate};
 pub use batcher::Batcher;
 pub use breaker::{Breaker, BreakerSettings, BreakerState, Permit};
 pub use lanes::Lanes;

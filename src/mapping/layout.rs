@@ -15,9 +15,17 @@ use crate::{
     routing::{HeaderRule, Match, Rule, Scalar},
 };
 
+/// AWS tags, by key.
+pub type Tags = BTreeMap<String, String>;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
     pub prefix: String,
+    /// For every topic and queue.
+    #[serde(default, skip_serializing_if = "Tags::is_empty")]
+    pub tags: Tags,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kms_key: Option<String>,
     pub exchanges: BTreeMap<String, Exchange>,
     pub queues: BTreeMap<String, Queue>,
 }
@@ -85,9 +93,12 @@ pub struct Queue {
     /// What its SQS consumer expects.
     #[serde(skip_serializing_if = "Format::is_raw")]
     pub format: Format,
-    /// Who owns it. Commands select by this with --team.
+    /// Who owns it. Commands select by this with --team, and it becomes a tag.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub team: Option<String>,
+    /// For its SQS queues, on top of aws.tags.
+    #[serde(skip_serializing_if = "Tags::is_empty")]
+    pub tags: Tags,
     /// The bindings, as the broker has them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub bindings: Vec<Binding>,
@@ -134,6 +145,7 @@ impl Default for Queue {
             retention: Self::MAX_RETENTION,
             format: Format::default(),
             team: None,
+            tags: Tags::new(),
             health: Thresholds::default(),
         }
     }

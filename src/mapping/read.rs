@@ -21,8 +21,8 @@ impl Mapping {
             let root = written.resolve(env)?;
             let File { rabbitmq, aws, gateway, exchanges, queues } =
                 File::deserialize(&root).map_err(|fault| fault.at(root.id))?;
-            let mapping =
-                Self { layout: Layout { prefix: aws.prefix.clone(), exchanges, queues }, rabbitmq, aws, gateway };
+            let (prefix, tags, kms_key) = (aws.prefix.clone(), aws.tags.clone(), aws.kms_key.clone());
+            let mapping = Self { layout: Layout { prefix, tags, kms_key, exchanges, queues }, rabbitmq, aws, gateway };
             validate::mapping(&mapping).map_err(|(path, fault)| fault.at(root.find(&path)))?;
             Ok(mapping)
         };

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use url::Url;
 
-use super::size;
+use super::{Tags, size};
 use crate::{
     contract::FILTER_DELAY,
     envelope::Key,
@@ -22,7 +22,10 @@ pub struct RabbitMq {
     #[serde(rename = "url", deserialize_with = "nodes")]
     #[schemars(with = "Vec<String>")]
     pub nodes: Vec<AMQPUri>,
-    /// The management API. Default: port 15672 of each node.
+    /// The virtual host that this mapping is for. A URL for another one is refused.
+    #[serde(rename = "vhost", default)]
+    pub recorded_vhost: Option<String>,
+    /// The management API. Default: port 15672 of each node, or 443 on Amazon MQ and CloudAMQP.
     #[serde(rename = "management_url", default, deserialize_with = "management_urls")]
     #[schemars(with = "Vec<String>")]
     management: Vec<Url>,
@@ -69,12 +72,20 @@ impl RabbitMq {
             let host = &node.authority.host;
             let host = if host.contains(':') && !host.starts_with('[') { format!("[{host}]") } else { host.clone() };
             Url::parse(&match node.scheme {
+                _ if is_managed(&host) => format!("https://{host}"),
                 AMQPScheme::AMQP => format!("http://{host}:15672"),
                 AMQPScheme::AMQPS => format!("https://{host}:15671"),
             })
         };
         if self.management.is_empty() { self.nodes.iter().flat_map(usual).collect() } else { self.management.clone() }
     }
+}
+
+/// Whether the host is one of Amazon MQ's or CloudAMQP's.
+fn is_managed(host: &str) -> bool {
+    let host = host.to_lowercase();
+    let is_amazons = [".amazonaws.com", ".amazonaws.com.cn", ".on.aws"].iter().any(|domain| host.ends_with(domain));
+    is_amazons && host.contains(".mq.") || host.ends_with(".cloudamqp.com")
 }
 
 /// The URL, unless an unescaped character in the password has pushed part of that past the host.
@@ -121,6 +132,15 @@ pub struct AwsSettings {
     pub region: Option<String>,
     /// Starts every AWS name.
     pub(crate) prefix: String,
+    /// The account's id. Credentials for another one are refused.
+    pub account: Option<String>,
+    /// For every topic and queue.
+    pub(crate) tags: Tags,
+    /// A KMS key of your own, for every topic and queue: its ARN, its id or an alias.
+    pub(crate) kms_key: Option<String>,
+    /// The messages a second that all replicas together may publish to SNS. By default only mirrors
+    /// are limited, to half of the region's default quota.
+    pub max_publish_rate: Option<NonZero<u32>>,
     /// When false, other tools own the AWS side, and hopgate only checks it.
     pub provision: bool,
     /// Where bodies go that are too large for SNS or SQS.
@@ -179,6 +199,10 @@ impl Default for AwsSettings {
         Self {
             region: None,
             prefix: String::new(),
+            account: None,
+            tags: Tags::new(),
+            kms_key: None,
+            max_publish_rate: None,
             provision: true,
             bucket: None,
             connect_timeout: Duration::from_secs(3),

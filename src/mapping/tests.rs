@@ -245,3 +245,16 @@ fn a_damaged_file_is_an_error_with_a_remedy_and_never_a_panic() {
     });
     assert!((500..1500).contains(&refused.count()));
 }
+
+#[test]
+fn the_management_api_of_a_managed_broker_is_on_port_443() {
+    for (host, port) in [
+        ("b-1.mq.eu-west-1.amazonaws.com", 443),
+        ("b-1.mq.eu-west-1.on.aws", 443),
+        ("hare.rmq.cloudamqp.com", 443),
+        ("mq.example.com", 15671),
+    ] {
+        let mapping = super::Mapping::parse("", &format!("rabbitmq: {{url: 'amqps://{host}'}}"), &|_| None).unwrap();
+        assert_eq!(mapping.rabbitmq.management_urls()[0].port_or_known_default(), Some(port), "{host}");
+    }
+}

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Binding, ExchangeKind, Fault, Layout, Mapping, Paths, Producers, Queue, Stage, suggest};
+use super::{Binding, ExchangeKind, Fault, Layout, Mapping, Paths, Producers, Queue, Stage, suggest, tags};
 use crate::{
     attribute,
     contract::{SNS_MAX_BYTES, SQS_MAX_BYTES, is_name_char},
@@ -26,6 +26,7 @@ fn fail(path: &[&str], cause: impl Into<String>, remedy: impl Into<String>) -> C
 
 pub(super) fn mapping(mapping: &Mapping) -> Checked {
     settings(mapping)?;
+    account(mapping)?;
     layout(&mapping.layout)
 }
 
@@ -48,6 +49,9 @@ pub(super) fn layout(layout: &Layout) -> Checked {
         named(["queues", name], spec.name.as_deref())?;
         bindings(layout, ["queues", name], &spec.bindings)?;
         queue(name, spec)?;
+        if let Some(problem) = tags::refusal(&layout.tags_of(spec)) {
+            fail(&["queues", name, "tags"], problem.cause, problem.remedy)?;
+        }
     }
     if let Some((name, problem)) = Paths::too_tangled(layout) {
         fail(&["exchanges", name], problem.cause, problem.remedy)?;
@@ -111,6 +115,27 @@ fn settings(mapping: &Mapping) -> Checked {
             "the window holds fewer calls than min_calls",
             "widen it, or lower min_calls",
         );
+    }
+    Ok(())
+}
+
+fn account(Mapping { aws, layout, .. }: &Mapping) -> Checked {
+    if aws.account.as_ref().is_some_and(|id| id.len() != 12 || !id.bytes().all(|byte| byte.is_ascii_digit())) {
+        return fail(&["aws", "account"], "this is not an account's id", "write its 12 digits, with no dashes");
+    }
+    if let Some(problem) = tags::refusal(&layout.tags) {
+        return fail(&["aws", "tags"], problem.cause, problem.remedy);
+    }
+    let Some(key) = &layout.kms_key else { return Ok(()) };
+    if key.contains("alias/aws/") {
+        let remedy = "use a key of your own, or leave kms_key out, and SQS encrypts with its own";
+        return fail(&["aws", "kms_key"], "SNS cannot deliver to a queue under a key that AWS manages", remedy);
+    }
+    let is_id = key.trim_start_matches("mrk-").chars().all(|c| c.is_ascii_hexdigit() || c == '-') && key.len() >= 32;
+    let is_named =
+        key.starts_with("alias/") || key.starts_with("arn:") && (key.contains(":key/") || key.contains(":alias/"));
+    if !(is_id || is_named) || !key.chars().all(|c| is_name_char(c) || ":/".contains(c)) {
+        return fail(&["aws", "kms_key"], "this is not a KMS key", "write its ARN, its id, or alias/NAME");
     }
     Ok(())
 }

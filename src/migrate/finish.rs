@@ -10,9 +10,10 @@ use crate::{
     change::{PAUSE, for_each},
     format::Machinery,
     mapping::{Paths, Producers, Side, Stage},
-    plan::{Applied, Arn, Finding, Op, Refused, Sightings},
+    plan::{Applied, Arn, Finding, Op, Refused, Sightings, added_policies},
+    problem::Problem,
     rabbitmq::Lock,
-    topology::{Topology, is_ours, shell_quote},
+    topology::{ENABLE_STATISTICS, Topology, is_ours, shell_quote},
 };
 
 /// The end of a quiet period is waited for, if it is this near.
@@ -32,6 +33,8 @@ pub struct Leftovers {
     pub sqs_queues: Vec<String>,
     pub broker_queues: Vec<String>,
     pub broker_exchanges: Vec<String>,
+    /// The policies that were added for hopgate, each with whether it is an operator policy.
+    pub policies: Vec<(String, bool)>,
     /// The old queues that get their bindings back.
     pub rebound: Vec<String>,
     pub needed: Vec<Finding>,
@@ -211,6 +214,14 @@ impl Migration {
             left.needed
                 .extend((ready > 0).then(|| Finding::new(name, text, "keep a gateway running until it is empty")));
         }
+        if topology.lacks_statistics && has_moved && !finishing.quiet_period.is_zero() {
+            let remedy = format!("{ENABLE_STATISTICS}, or if you know that they have, add --quiet-period 0s");
+            left.needed.push(Finding::new(
+                "rabbitmq",
+                "it keeps no statistics, so producers cannot be seen to have stopped",
+                remedy,
+            ));
+        }
         if left.needed.is_empty() {
             let (recent, missing): (Vec<_>, Vec<_>) =
                 recent_producers(&applied, finishing.quiet_period.as_secs(), now).into_iter().unzip();
@@ -222,7 +233,7 @@ impl Migration {
             }));
         }
         if left.needed.is_empty() {
-            left.broker_queues = ours;
+            (left.broker_queues, left.policies) = (ours, added_policies(&topology));
             let handed_over = applied.queues.iter().filter(|(name, record)| {
                 applied.stage(name) == Stage::Sqs
                     && !record.original_bindings.is_empty()
@@ -234,6 +245,16 @@ impl Migration {
             left.broker_exchanges.sort_by_key(|name| *name == names.state());
         }
         Ok(Leftovers { applied, ..left })
+    }
+
+    /// Returns the policies that could not be removed. Someone else may have set them, with other rights.
+    pub async fn remove_policies(&self, left: &Leftovers) -> Vec<Finding> {
+        let mut kept = Vec::new();
+        for (name, is_operator) in &left.policies {
+            let removed = self.broker.management.delete_policy(name, *is_operator).await;
+            kept.extend(removed.err().map(|error| Finding::of(&format!("the policy {name}"), Problem::of(&error))));
+        }
+        kept
     }
 
     pub async fn finish(&self, left: &Leftovers) -> anyhow::Result<()> {

@@ -53,6 +53,16 @@ impl Migration {
         Ok(Self { mapping: Arc::new(mapping), broker, aws, progress, author: Author::default() })
     }
 
+    /// The account that the credentials are for, unless the mapping pins another.
+    pub(super) async fn account(&self) -> anyhow::Result<Account> {
+        let account = self.aws.account().await?;
+        let Some(pinned) = self.mapping.aws.account.as_ref().filter(|pinned| **pinned != account.id) else {
+            return Ok(account);
+        };
+        let text = format!("the mapping is for account {pinned}, and these credentials are for {}", account.id);
+        Err(Refused::error("aws", text, "use credentials for that account, or correct aws.account"))
+    }
+
     /// Waits for the lock, and then finishes any switch that an interrupted command left.
     pub async fn lock(&self, purpose: &str, patience: Duration) -> anyhow::Result<Lock> {
         let (Broker { admin, names, .. }, started, mut said) = (&self.broker, Instant::now(), String::new());

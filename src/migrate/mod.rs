@@ -1,10 +1,12 @@
 //! The commands that look at both systems, and change them.
 
 mod dead_letters;
+mod doctor;
 mod finish;
 mod migration;
 mod next_step;
 mod parked;
+mod policies;
 mod prepare;
 mod promote;
 mod rollback;
@@ -14,6 +16,7 @@ mod verify;
 mod wave;
 
 pub use dead_letters::DeadLetterQueue;
+pub use doctor::Checkup;
 pub use finish::{Finishing, Leftovers};
 pub use migration::{Author, Migration};
 pub use parked::{ParkedEntry, Replayed};

@@ -12,7 +12,7 @@ use crate::{
     plan::{self, Applied, Finding, Moves, Plan, Reach, Refused, Resources, Seen, Snapshot, Sought, Wanted},
     problem::Problem,
     rabbitmq::{Lock, REPORT_LAG},
-    topology::{Topology, is_ours},
+    topology::{ConsumerInfo, Named, Topology, is_ours},
 };
 
 /// How much of the mapping counts.
@@ -54,8 +54,8 @@ impl Migration {
         adjust: &(dyn Fn(&mut Resources) + Sync),
     ) -> anyhow::Result<Prepared> {
         self.progress.begin("Reading the broker", 0);
-        let ((topology, state), account) =
-            tokio::try_join!(self.broker.survey(), async { Ok(self.aws.account().await?) })?;
+        let ((topology, state), account) = tokio::try_join!(self.broker.survey(), self.account())?;
+        self.broker.admin.link.connection().await?;
         let applied = &state.applied;
         let in_use =
             !applied.taps.is_empty() || applied.layout.queues.values().any(|queue| queue.stage > Stage::RabbitMq);
@@ -84,7 +84,7 @@ impl Migration {
         }
         let dead_taps = self.dead_taps(applied, &topology).await?;
 
-        let mut resources = Resources::of(&layout, &[]);
+        let mut resources = Resources::of(&layout, &[]).owned_by(Some(&topology.vhost));
         adjust(&mut resources);
         let sought = Sought::for_plan(&resources, applied);
         self.progress.begin("Reading AWS", sought.count());
@@ -139,6 +139,9 @@ impl Migration {
     ) -> anyhow::Result<Topology> {
         let deadline = Instant::now() + REPORT_LAG;
         queues.retain(|name| topology.queues.get(*name).is_some_and(|queue| !queue.exclusive));
+        if topology.lacks_statistics {
+            return self.without_statistics(topology, applied, queues).await;
+        }
         let named = if let Scope::Move(moves) = scope { Vec::from_iter(moves.keys()) } else { Vec::new() };
         let judged: BTreeSet<_> = queues.iter().copied().chain(named).cloned().collect();
         loop {
@@ -157,14 +160,44 @@ impl Migration {
                     *count > listed(name) && !matches!(applied.stage(name), Stage::Share(..100))
                 };
                 let Some((name, _)) = differing.iter().find(unlisted) else { return Ok(topology) };
-                let remedy = "try again, and check that the management plugin collects statistics";
                 let text = "it has consumers that the management API does not list";
-                return Err(Refused(vec![Finding::new(name, text, remedy).passing()]).into());
+                let refusal = match self.broker.management.sees_all_consumers().await? {
+                    true => Finding::new(name, text, "try again; the broker reports them late").passing(),
+                    false => Finding::new(
+                        name,
+                        text,
+                        "give hopgate's RabbitMQ user the monitoring tag, which shows other users' consumers",
+                    ),
+                };
+                return Err(Refused(vec![refusal]).into());
             }
             queues = differing.into_iter().map(|(name, _)| name).collect();
             tokio::time::sleep(PAUSE).await;
             topology = self.broker.management.topology().await?;
         }
+    }
+
+    /// Where no consumer is listed, those of a queue that hopgate does not read yet can still be counted.
+    async fn without_statistics(
+        &self,
+        mut topology: Topology,
+        applied: &Applied,
+        mut queues: Vec<&String>,
+    ) -> anyhow::Result<Topology> {
+        queues.retain(|name| applied.stage(name) <= Stage::Mirror);
+        let counts = for_each(queues.clone(), |name| self.broker.admin.counts(name)).await?;
+        let unnamed = |name: &String| ConsumerInfo {
+            consumer_tag: String::new(),
+            exclusive: false,
+            queue: Named { name: name.clone() },
+        };
+        for (name, counts) in queues.into_iter().zip(counts) {
+            let consumers = vec![unnamed(name); counts.unwrap_or_default().consumers as usize];
+            if !consumers.is_empty() {
+                topology.old_consumers.get_or_insert_default().insert(name.clone(), consumers);
+            }
+        }
+        Ok(topology)
     }
 
     /// The layout to apply, and the held queues that it leaves where they are.

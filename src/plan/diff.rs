@@ -7,11 +7,14 @@ use serde_json::{Value as Json, json};
 use super::{
     delivery::blockage,
     finding::{Action, Change},
-    found::{Attributes, Found, filters_on_body, has_aws_managed_key, kms_key, parsed, statements},
-    resources::{Account, Arn, Ends, Resources, STATEMENT_ID, SubscriptionSpec, TopicSpec},
+    found::{Attributes, Found, TAG, filters_on_body, has_aws_managed_key, kms_key, owner, parsed, statements},
+    resources::{Account, Arn, DELIVERY_STATEMENT, Ends, Resources, SubscriptionSpec, TLS_STATEMENT, TopicSpec},
     state::Applied,
 };
-use crate::{mapping::Queue, routing::Filter};
+use crate::{
+    mapping::{Queue, Tags},
+    routing::Filter,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AwsChange {
@@ -107,27 +110,45 @@ fn canonical(value: &Json) -> Json {
     }
 }
 
-/// The wanted attributes that the resource lacks.
-fn to_set(wanted: BTreeMap<&str, Json>, found: Option<&Attributes>) -> Attributes {
-    let mut set = Attributes::new();
-    for (key, mut value) in wanted {
-        let equal = found.is_some_and(|found| match key {
-            "FilterPolicy" => parsed(found, key) == value,
-            "SqsManagedSseEnabled" if kms_key(found).is_some() && !has_aws_managed_key(found) => true,
-            "Policy" => {
-                let (ours, others): (Vec<_>, Vec<_>) =
-                    statements(found).into_iter().partition(|statement| statement["Sid"] == STATEMENT_ID);
-                let equal = canonical(&ours.into()) == canonical(&value["Statement"]);
-                value["Statement"] = others.into_iter().chain([value["Statement"][0].take()]).collect();
-                equal
-            }
-            _ => canonical(&parsed(found, key)) == canonical(&value),
-        });
-        if !equal {
-            set.insert(key.into(), text(&value));
-        }
+/// The queue's policy with these of hopgate's statements as they are wanted, unless it has them so already.
+fn mended_policy(wanted: &Json, found: &Attributes, ids: &[&str]) -> Option<Json> {
+    let is_compared = |statement: &Json| ids.iter().any(|id| statement["Sid"] == *id);
+    let wanted_statements =
+        Vec::from_iter(wanted["Statement"].as_array()?.iter().filter(|one| is_compared(one)).cloned());
+    let (ours, others): (Vec<_>, Vec<_>) = statements(found).into_iter().partition(is_compared);
+    if canonical(&ours.into()) == canonical(&wanted_statements.clone().into()) {
+        return None;
     }
-    set
+    let mut policy = wanted.clone();
+    policy["Statement"] = others.into_iter().chain(wanted_statements).collect();
+    owner(found).into_iter().for_each(|owner| policy["Id"] = json!(owner));
+    Some(policy)
+}
+
+/// What a comparison insists on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rigour {
+    Everything,
+    /// Not tags, nor the refusal of plain HTTP. Where other tools own the AWS side, those are their matter.
+    Function,
+}
+
+/// The wanted attributes and tags that the resource lacks. No tag and no key is ever removed.
+fn to_set(wanted: BTreeMap<&str, Json>, tags: &Tags, found: Option<&Attributes>, rigour: Rigour) -> Attributes {
+    let is_strict = rigour == Rigour::Everything;
+    let needed = |key: &str, value: Json| match (key, found) {
+        (_, None) => Some(value),
+        ("FilterPolicy", Some(found)) => (parsed(found, key) != value).then_some(value),
+        ("SqsManagedSseEnabled", Some(found)) if kms_key(found).is_some() && !has_aws_managed_key(found) => None,
+        ("Policy", Some(found)) if is_strict => mended_policy(&value, found, &[DELIVERY_STATEMENT, TLS_STATEMENT]),
+        ("Policy", Some(found)) => mended_policy(&value, found, &[DELIVERY_STATEMENT]),
+        (_, Some(found)) => (canonical(&parsed(found, key)) != canonical(&value)).then_some(value),
+    };
+    let attributes = wanted.into_iter().filter_map(|(key, value)| Some((key.to_owned(), text(&needed(key, value)?))));
+    let tags = tags.iter().map(|(key, value)| (format!("{TAG}{key}"), value.clone()));
+    attributes
+        .chain(tags.filter(|(key, value)| is_strict && found.and_then(|found| found.get(key)) != Some(value)))
+        .collect()
 }
 
 /// The wanted resources, and what the state's taps need besides to deliver what they still hold.
@@ -143,7 +164,7 @@ pub fn with_taps(wanted: &Resources, state: &Applied, found: &Found) -> Resource
                 true => state.layout.queue_names(&member.queue, tap.side)[1].clone(),
                 false => format!("{stem}-dlq{end}"),
             };
-            resources.add_queue([name.clone(), dead_letters], &Queue::default(), BTreeMap::new(), false);
+            resources.add_queue(&state.layout, [name.clone(), dead_letters], &Queue::default(), BTreeMap::new(), false);
         }
         let Some((dead_letters, _)) = resources.queues.get(name).and_then(|queue| queue.redrive.clone()) else {
             continue;
@@ -152,7 +173,7 @@ pub fn with_taps(wanted: &Resources, state: &Applied, found: &Found) -> Resource
             resources.queues.get_mut(name).map(|queue| queue.topics.insert(tap.topic.clone()));
         }
         if is_blocked {
-            let topic = TopicSpec { fifo: tap.order_by.is_some(), max_message_size: tap.max_message_size };
+            let topic = TopicSpec::new(&state.layout, tap.order_by.is_some(), tap.max_message_size);
             resources.topics.entry(tap.topic.clone()).or_insert(topic);
             let filter = Some(Filter::bridged_policy(&member.label));
             resources.subscriptions.insert(ends, SubscriptionSpec { filter, dead_letters });
@@ -163,7 +184,7 @@ pub fn with_taps(wanted: &Resources, state: &Applied, found: &Found) -> Resource
 
 /// What makes AWS as wanted. It never deletes a topic or a queue, and removes a subscription only if
 /// it is ours and no tap of the state sends through it.
-pub fn diff(wanted: &Resources, found: &Found, state: &Applied) -> Vec<AwsChange> {
+pub fn diff(wanted: &Resources, found: &Found, state: &Applied, rigour: Rigour) -> Vec<AwsChange> {
     let account: &Account = &state.account;
     let refer = |resource: Arn| json!(account.arn(resource));
     let mut changes = Vec::new();
@@ -175,15 +196,18 @@ pub fn diff(wanted: &Resources, found: &Found, state: &Applied) -> Vec<AwsChange
             *key != "MaximumMessageSize"
                 || existing.is_none_or(|found| parsed(found, key).as_u64() < Some(topic.max_message_size))
         });
-        let set = to_set(attributes, existing);
+        let set = to_set(attributes, &topic.tags, existing, rigour);
         if existing.is_none() || !set.is_empty() {
             changes.push(AwsChange::Topic { name: name.clone(), exists: existing.is_some(), set });
         }
     }
     for (name, queue) in &wanted.queues {
         let existing = found.queues.get(name);
-        let mut set = to_set(queue.attributes(name, &refer), existing);
-        if existing.is_some_and(has_aws_managed_key) {
+        let mut set = to_set(queue.attributes(name, &refer), &queue.tags, existing, rigour);
+        // A queue has one kind of encryption at a time.
+        if existing.is_some() && set.contains_key("KmsMasterKeyId") {
+            set.insert("SqsManagedSseEnabled".into(), "false".into());
+        } else if existing.is_some_and(has_aws_managed_key) {
             set.insert("KmsMasterKeyId".into(), String::new());
         }
         if !set.is_empty() {
@@ -192,7 +216,8 @@ pub fn diff(wanted: &Resources, found: &Found, state: &Applied) -> Vec<AwsChange
     }
     for (ends, subscription) in &wanted.subscriptions {
         let existing = found.subscriptions.get(ends);
-        let mut set = to_set(subscription.attributes(&refer), existing.map(|found| &found.attributes));
+        let mut set =
+            to_set(subscription.attributes(&refer), &Tags::new(), existing.map(|found| &found.attributes), rigour);
         if existing.is_some_and(|found| filters_on_body(&found.attributes)) {
             set.insert("FilterPolicyScope".into(), "MessageAttributes".into());
         }

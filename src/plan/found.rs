@@ -5,11 +5,14 @@ use std::collections::{BTreeSet, HashMap};
 use serde_json::{Value as Json, json};
 
 use super::{
-    resources::{Ends, Resources},
+    resources::{Ends, OWNER, Resources},
     state::{Applied, Tap},
 };
 
+/// A resource's attributes, and under `TAG` and their keys, its tags.
 pub type Attributes = HashMap<String, String>;
+
+pub const TAG: &str = "tag ";
 
 /// The resources to look for. Each subscription's dead-letter queue is looked for with it.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +20,9 @@ pub struct Sought {
     pub topics: BTreeSet<String>,
     pub queues: BTreeSet<String>,
     pub subscriptions: BTreeSet<Ends>,
+    /// The topics and queues whose tags are read too.
+    pub tagged_topics: BTreeSet<String>,
+    pub tagged_queues: BTreeSet<String>,
 }
 
 impl Sought {
@@ -27,6 +33,12 @@ impl Sought {
         sought.topics.extend(wanted.topics.keys().chain(sought.subscriptions.iter().map(|(topic, _)| topic)).cloned());
         sought.queues.extend(wanted.queues.keys().cloned());
         sought
+            .tagged_topics
+            .extend(wanted.topics.iter().filter(|(_, spec)| !spec.tags.is_empty()).map(|(name, _)| name.clone()));
+        sought
+            .tagged_queues
+            .extend(wanted.queues.iter().filter(|(_, spec)| !spec.tags.is_empty()).map(|(name, _)| name.clone()));
+        sought
     }
 
     /// What the taps' messages pass through.
@@ -34,7 +46,7 @@ impl Sought {
         let paths = taps.into_iter().flat_map(|tap| tap.members.iter().map(|member| tap.path_to(member)));
         let subscriptions: BTreeSet<_> = paths.collect();
         let (topics, queues) = subscriptions.iter().cloned().unzip();
-        Self { topics, queues, subscriptions }
+        Self { topics, queues, subscriptions, ..Self::default() }
     }
 
     pub fn count(&self) -> usize {
@@ -72,6 +84,11 @@ pub fn statements(attributes: &Attributes) -> Vec<Json> {
         Some(Json::Array(all)) => all,
         one => Vec::from_iter(one),
     }
+}
+
+/// The `Id` of its policy, if that names a virtual host.
+pub fn owner(queue: &Attributes) -> Option<String> {
+    parsed(queue, "Policy")["Id"].as_str().filter(|id| id.starts_with(OWNER)).map(Into::into)
 }
 
 pub fn kms_key(queue: &Attributes) -> Option<&String> {

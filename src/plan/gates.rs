@@ -5,16 +5,17 @@ use super::{
     delivery::denial,
     drift,
     finding::Finding,
+    found::owner,
     hazards::{harmful_policy, untakeable},
     inputs::Seen,
     repairs::Repair,
-    resources::Ends,
+    resources::{Ends, OWNER, owner_id},
     state::Applied,
     switch::unreachable_node,
 };
 use crate::{
     mapping::{Layout, Paths, Producers, Queue, Side, Stage},
-    topology::{QueueInfo, Topology, shell_quote},
+    topology::{ENABLE_STATISTICS, QueueInfo, Topology, shell_quote},
 };
 
 struct Gates<'a> {
@@ -35,6 +36,8 @@ pub fn check(paths: &Paths, next: &Applied, repairs: &[Repair], seen: &Seen) -> 
     gates.own_queues();
     gates.nodes();
     for name in paths.layout.queues.keys() {
+        gates.ownership(name);
+        gates.statistics(name);
         gates.queue(name);
     }
     gates.refusals
@@ -82,6 +85,39 @@ impl Gates<'_> {
         let harm =
             queues.iter().find_map(|queue| Some(Finding::of(&queue.name, harmful_policy(self.seen.topology, queue)?)));
         self.refusals.extend(harm.filter(|_| !only_retreats(self.applied, self.next)));
+    }
+
+    /// Queues of the same name in two virtual hosts must not become one.
+    fn ownership(&mut self, name: &str) {
+        if self.applied.layout.queues.contains_key(name) && !self.asks_more(name) {
+            return;
+        }
+        let sqs_name = self.paths.layout.queue_name(name, Side::Live);
+        let owner = self.seen.found.queues.get(&sqs_name).and_then(owner);
+        if let Some(other) = owner.filter(|owner| *owner != owner_id(&self.seen.topology.vhost)) {
+            self.refuse(
+                name,
+                format!("the SQS queue {sqs_name} belongs to the mapping of another virtual host, {}", &other[OWNER.len()..]),
+                "give this mapping an aws.prefix of its own; if the other one is gone, remove the Id from that queue's policy",
+            );
+        }
+    }
+
+    /// Without statistics, the broker lists no consumers and counts no deliveries.
+    fn statistics(&mut self, name: &str) {
+        let (layout, topology) = (self.paths.layout, self.seen.topology);
+        let (queue, was) = (&layout.queues[name], self.applied.stage(name));
+        let is_changed = topology.lacks_statistics && queue.stage != was && topology.queues.contains_key(name);
+        let what = match queue.stage {
+            Stage::Share(..100) if is_changed => "a share cannot be measured",
+            Stage::Sqs if is_changed => "old consumers cannot be seen to have stopped",
+            _ => return,
+        };
+        self.refuse(
+            name,
+            format!("the broker keeps no statistics, so {what}"),
+            format!("{ENABLE_STATISTICS}, or use 100%"),
+        );
     }
 
     fn nodes(&mut self) {

@@ -87,6 +87,8 @@ pub fn extended(applied: &Layout, wanted: &Layout) -> Layout {
     let mut layout = wanted.clone();
     if !applied.queues.is_empty() || !applied.exchanges.is_empty() {
         layout.prefix.clone_from(&applied.prefix);
+        layout.tags.extend(applied.tags.clone());
+        layout.kms_key = applied.kms_key.clone().or(layout.kms_key);
     }
     layout.exchanges.extend(applied.exchanges.clone());
     layout.queues.extend(applied.queues.clone());

@@ -3,6 +3,7 @@
 mod access;
 mod cautions;
 mod delivery;
+mod deployed;
 mod diff;
 mod drift;
 mod finding;
@@ -30,12 +31,13 @@ mod unmapped;
 
 pub use cautions::{REQUESTS, blind_mirror, unseen_by_mirror};
 pub use delivery::{Blockage, PathCheck, check_paths};
+pub use deployed::imitate;
 pub use diff::AwsChange;
 pub use drift::drift;
 pub use finding::{Action, Change, Finding, Refused};
-pub use found::{Attributes, Found, FoundSubscription, Sought};
+pub use found::{Attributes, Found, FoundSubscription, Sought, TAG};
 pub use gates::moves_whole;
-pub use hazards::{harmful_policy, untakeable};
+pub use hazards::{FIX_POLICIES, added_policies, harmful_policy, policy_fixes, untakeable};
 pub use holds::keep_held;
 pub use inputs::{Reach, Seen, Wanted, extended};
 pub use journal::{History, Hold, Move, Moved, Moves, Promotion, Signature};

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{
     cautions::{REQUESTS, cautions},
     delivery::{blockage, denial},
-    diff::{AwsChange, diff, with_taps},
+    diff::{AwsChange, Rigour, diff, with_taps},
     drift::drift,
     finding::{Action, Change, Finding},
     gates,
@@ -74,9 +74,9 @@ impl Plan {
         ];
         steps.retain(Step::has_work);
         let mut drift = drift(wanted.layout, applied, seen.topology);
-        drift.extend(
-            hazards(wanted, seen).filter(|hazard| !refusals.iter().any(|refusal| refusal.remedy == hazard.remedy)),
-        );
+        drift.extend(hazards(wanted, seen).filter(|hazard| {
+            !refusals.iter().any(|refusal| refusal.about == hazard.about || refusal.text == hazard.text)
+        }));
         drift.extend(newly_bound(wanted.layout, applied, seen.topology).into_iter().chain(wanted.held.to_vec()));
         let changes = steps.iter().flat_map(Step::describe).collect();
         Self { steps, changes, refusals, drift, notes: [lifted, notes(&paths, seen)].concat(), next }
@@ -92,7 +92,8 @@ impl Plan {
 fn provision(wanted: &Wanted, seen: &Seen, next: &mut Applied) -> (Step, Vec<Finding>) {
     let (applied, found) = (&seen.state.applied, seen.found);
     let resources = with_taps(wanted.resources, next, found);
-    let mut changes = diff(&resources, found, next);
+    let mut changes =
+        diff(&resources, found, next, if wanted.provision { Rigour::Everything } else { Rigour::Function });
     changes.retain(|change| match change.describe().action {
         Action::Create => true,
         Action::Update => wanted.reach != Reach::Additions,
@@ -145,7 +146,7 @@ fn tidy(wanted: &Wanted, seen: &Seen, next: &Applied, old_taps: &[String], provi
     }
     let mut last = next.clone();
     last.taps.retain(|tap| !old_taps.contains(&tap.name));
-    let mut changes = diff(&with_taps(wanted.resources, &last, seen.found), seen.found, &last);
+    let mut changes = diff(&with_taps(wanted.resources, &last, seen.found), seen.found, &last, Rigour::Everything);
     changes.retain(|change| !earlier.contains(change) && change.describe().action != Action::Create);
     changes
 }

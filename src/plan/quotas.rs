@@ -26,7 +26,8 @@ pub fn quota_warnings(layout: &Layout) -> Vec<Finding> {
         (now.max(later) > quota).then(|| Finding::new(about, text, remedy))
     };
     let raise = "ask AWS to raise the quota first";
-    let topics = counts.into_iter().filter_map(|(topic, counts)| match now.topics[topic].attributes().is_empty() {
+    let is_plain = |topic: &String| !now.topics[topic].fifo && !now.topics[topic].is_large();
+    let topics = counts.into_iter().filter_map(|(topic, counts)| match is_plain(topic) {
         true => over(topic, counts, FILTERS_PER_TOPIC, raise),
         false => over(topic, counts, FIXED_PER_TOPIC, "move order_by to the queues, or drop max_message_size"),
     });

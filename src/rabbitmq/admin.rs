@@ -169,6 +169,16 @@ impl Admin {
         }
     }
 
+    /// Whether the user may write to the first name, and read the second. It asks to remove a binding
+    /// that nobody has, for which the broker looks at the permissions first.
+    pub async fn is_permitted(&self, written: &str, read: &str) -> anyhow::Result<bool> {
+        let (queue, exchange, key) =
+            (short(written)?, short(read)?, short(format!("hopgate.{:x}", fastrand::u128(..)))?);
+        let asked =
+            self.request(async |channel| channel.queue_unbind(queue, exchange, key, Default::default()).await).await;
+        Ok(!asked.is_err_and(|error| refused_as(&error, AMQPSoftError::ACCESSREFUSED)))
+    }
+
     /// A consumer on the queue, which only a queue that works can give. `None` if it does not.
     async fn witness(&self, queue: &str) -> anyhow::Result<Option<(Inlet, Consumer)>> {
         let attach = async |inlet: Inlet| inlet.consume(queue, 1, false).await.map(|consumer| (inlet, consumer));

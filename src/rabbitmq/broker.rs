@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{admin::Admin, connect::Connector, management::Management, store::Store};
 use crate::{
     mapping,
-    plan::{Names, Snapshot},
+    plan::{Names, Refused, Snapshot},
     topology::{Topology, is_ours},
 };
 
@@ -20,6 +20,15 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(settings: &mapping::RabbitMq, names: Names) -> anyhow::Result<Self> {
+        if let Some(recorded) = settings.recorded_vhost.as_ref().filter(|recorded| *recorded != settings.vhost()) {
+            let text =
+                format!("the mapping is for the virtual host {recorded:?}, and the URL names {:?}", settings.vhost());
+            return Err(Refused::error(
+                "rabbitmq",
+                text,
+                "correct the path of rabbitmq.url, where / is %2F, or else rabbitmq.vhost",
+            ));
+        }
         let connector = Arc::new(Connector::new(settings)?);
         let management = Arc::new(Management::new(settings, connector.tls())?);
         let admin = Arc::new(Admin::new(&connector, management.clone()));

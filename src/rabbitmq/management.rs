@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, anyhow, bail};
 use percent_encoding::percent_decode_str;
-use reqwest::{Certificate, Client, Identity, Method, StatusCode, redirect};
+use reqwest::{Certificate, Client, Identity, Method, RequestBuilder, StatusCode, redirect};
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 use url::Url;
@@ -18,7 +18,7 @@ use crate::{
     flow::Deliveries,
     mapping::RabbitMq,
     problem::Problem,
-    topology::{BindingInfo, Definitions, Nodes, QueueInfo, Stats, Topology},
+    topology::{BindingInfo, Definitions, NewPolicy, Nodes, QueueInfo, Stats, Topology},
 };
 
 const QUEUE_COLUMNS: &str = "name,type,durable,auto_delete,exclusive,arguments,policy,operator_policy,effective_policy_definition,\
@@ -29,6 +29,20 @@ const READ_TIMEOUTS: u32 = 6;
 const FEW: usize = 4;
 /// The management API reports consumers and policies this late, at the broker's default settings.
 pub const REPORT_LAG: Duration = Duration::from_secs(12);
+
+/// The broker's answer to what needs statistics, when they are switched off.
+#[derive(Debug, thiserror::Error)]
+#[error("the broker keeps no statistics\nhelp: {}", crate::topology::ENABLE_STATISTICS)]
+struct NoStatistics;
+
+/// `None` if it needs statistics, and the broker keeps none.
+fn with_statistics<T>(result: anyhow::Result<T>) -> anyhow::Result<Option<T>> {
+    result.map(Some).or_else(|error| if error.is::<NoStatistics>() { Ok(None) } else { Err(error) })
+}
+
+fn policies_path(is_operator: bool) -> &'static str {
+    if is_operator { "operator-policies" } else { "policies" }
+}
 
 struct Node {
     /// Without credentials, so that it can be shown.
@@ -75,8 +89,22 @@ impl Management {
         Ok(Self { client: builder.build()?, nodes, preferred: AtomicUsize::new(0), vhost: settings.vhost().into() })
     }
 
-    /// The reply's body, or `None` for a 404.
     async fn call(&self, method: Method, path: &[&str], columns: Option<&str>) -> anyhow::Result<Option<bytes::Bytes>> {
+        self.request(method, path, &|request| request.query(&[("columns", columns)])).await
+    }
+
+    /// The reply's body, or `None` for a 404.
+    async fn request(
+        &self,
+        method: Method,
+        path: &[&str],
+        complete: &(dyn Fn(RequestBuilder) -> RequestBuilder + Sync),
+    ) -> anyhow::Result<Option<bytes::Bytes>> {
+        let needed_tag = match (&method, path[0]) {
+            (&Method::PUT | &Method::DELETE, "policies") => "policymaker",
+            (&Method::PUT | &Method::DELETE, "operator-policies") => "administrator",
+            _ => "monitoring",
+        };
         let (first, mut failures) = (self.preferred.load(Relaxed), Vec::new());
         for at in (first..self.nodes.len()).chain(0..first) {
             let Node { url: base, user, password } = &self.nodes[at];
@@ -86,11 +114,7 @@ impl Management {
                 .pop_if_empty()
                 .push("api")
                 .extend(path);
-            let request = self
-                .client
-                .request(method.clone(), url)
-                .query(&[("columns", columns)])
-                .basic_auth(user, Some(password));
+            let request = complete(self.client.request(method.clone(), url)).basic_auth(user, Some(password));
             let reply = async {
                 let response = request.send().await?;
                 Ok::<_, reqwest::Error>((response.status(), response.bytes().await?))
@@ -113,15 +137,20 @@ impl Management {
                 StatusCode::NOT_FOUND => return Ok(None),
                 StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => bail!(Problem::new(
                     format!("the management API at {base} refused the user {user:?}: {}", reason()),
-                    "check the password, and that the user has the management tag and the documented permissions",
+                    format!(
+                        "check the password, and that the user has the {needed_tag} tag and the documented permissions"
+                    ),
                 )),
+                StatusCode::BAD_REQUEST if reason().contains("Stats in management UI are disabled") => {
+                    bail!(NoStatistics)
+                }
                 _ if status.is_success() => return Ok(Some(body)),
                 _ => failures.push(format!("{base} ({status} for {}: {})", path[0], reason())),
             }
         }
         bail!(Problem::new(
             format!("the management API failed at {}", failures.join(" or ")),
-            "enable the rabbitmq_management plugin with its statistics, and check rabbitmq.management_url",
+            "check that RabbitMQ is running with its management plugin, and check rabbitmq.management_url",
         ))
     }
 
@@ -132,9 +161,42 @@ impl Management {
     }
 
     async fn list<T: DeserializeOwned>(&self, what: &str, columns: Option<&str>) -> anyhow::Result<Vec<T>> {
-        let list = self.get(&[what, &self.vhost], columns).await?;
-        let cause = || format!("the management API has no virtual host {:?}", self.vhost);
-        list.ok_or_else(|| Problem::new(cause(), "check the path of rabbitmq.url, and rabbitmq.management_url").into())
+        if let Some(list) = self.get(&[what, &self.vhost], columns).await? {
+            return Ok(list);
+        }
+        self.user_tags().await?;
+        bail!(Problem::new(
+            format!("the management API has no virtual host {:?}", self.vhost),
+            "check the path of rabbitmq.url"
+        ))
+    }
+
+    /// The tags of the user that it logs in as. It fails if the address is not a management API's.
+    pub async fn user_tags(&self) -> anyhow::Result<Vec<String>> {
+        let user: Json = self.get(&["whoami"], None).await?.ok_or_else(|| {
+            let base = &self.nodes[self.preferred.load(Relaxed)].url;
+            Problem::new(
+                format!("there is no management API at {base}"),
+                "check the port and the path of rabbitmq.management_url",
+            )
+        })?;
+        // Before RabbitMQ 3.9 they are one text.
+        let listed = || serde_json::from_value(user["tags"].clone()).unwrap_or_default();
+        Ok(user["tags"].as_str().map_or_else(listed, |text| text.split(',').map(Into::into).collect()))
+    }
+
+    /// Whether the user is shown other users' consumers.
+    pub async fn sees_all_consumers(&self) -> anyhow::Result<bool> {
+        Ok(self.user_tags().await?.iter().any(|tag| tag == "monitoring" || tag == "administrator"))
+    }
+
+    pub async fn set_policy(&self, policy: &NewPolicy) -> anyhow::Result<()> {
+        let path = [policies_path(policy.is_operator), &self.vhost, &policy.name];
+        self.request(Method::PUT, &path, &|request| request.json(policy)).await.map(drop)
+    }
+
+    pub async fn delete_policy(&self, name: &str, is_operator: bool) -> anyhow::Result<()> {
+        self.call(Method::DELETE, &[policies_path(is_operator), &self.vhost, name], None).await.map(drop)
     }
 
     async fn queues(&self) -> anyhow::Result<Vec<QueueInfo>> {
@@ -184,11 +246,13 @@ impl Management {
     /// By queue, what the connections of its consumers say of themselves, as far as this user may see them.
     pub async fn clients(&self) -> anyhow::Result<HashMap<String, String>> {
         let path = ["vhosts", &self.vhost, "connections"];
-        let connections: Vec<Json> = self.get(&path, Some("name,client_properties")).await?.unwrap_or_default();
+        let connections: Vec<Json> =
+            with_statistics(self.get(&path, Some("name,client_properties")).await)?.flatten().unwrap_or_default();
         let by_name: HashMap<_, _> =
             connections.iter().map(|one| (one["name"].as_str(), &one["client_properties"])).collect();
         let mut clients = HashMap::<_, String>::new();
-        for consumer in self.list::<Json>("consumers", Some("queue.name,channel_details.connection_name")).await? {
+        let consumers = self.list::<Json>("consumers", Some("queue.name,channel_details.connection_name")).await;
+        for consumer in with_statistics(consumers)?.unwrap_or_default() {
             let Some(properties) = by_name.get(&consumer["channel_details"]["connection_name"].as_str()) else {
                 continue;
             };
@@ -243,7 +307,7 @@ impl Management {
             self.list("bindings", None),
             self.list("policies", None),
             self.list("operator-policies", None),
-            self.list("consumers", Some("consumer_tag,exclusive,queue.name")),
+            async { with_statistics(self.list("consumers", Some("consumer_tag,exclusive,queue.name")).await) },
             self.listed_nodes(),
         )?;
         let definitions = Definitions {
@@ -253,10 +317,11 @@ impl Management {
             bindings: Some(bindings),
             policies: Some(policies),
             operator_policies: Some(operator_policies),
-            consumers: Some(consumers),
+            consumers,
             ..Definitions::default()
         };
-        let mut topology = definitions.topology(&self.vhost);
+        let lacks_statistics = definitions.consumers.is_none();
+        let mut topology = Topology { lacks_statistics, ..definitions.topology(&self.vhost) };
         topology.nodes = nodes.with(topology.queues.values().flat_map(QueueInfo::nodes));
         Ok(topology)
     }

@@ -29,7 +29,7 @@ use crate::{
     flow::{BreakerState, Share, Trickle},
     message::Delivery,
     problem::one_line,
-    request::{Failure, Sent},
+    request::{Failure, Sent, Target},
 };
 
 const TICK: Duration = Duration::from_millis(500);
@@ -126,7 +126,7 @@ impl Machine {
             state: Waiting(now),
             pipeline: Pipeline::new(route.clone(), shared.clone(), counters.clone(), rng.u64(..), now),
             outlet: Outlet::new(&shared.settings, shared.requests.clone(), now),
-            path: route.as_tap().map(|_| Path::new(!route.is_mirror(), shared.kept.clone(), now)),
+            path: route.as_tap().map(|_| Path::new(!route.is_mirror(), shared.kept.clone(), rng.fork(), now)),
             share: route.share().map(Share::new),
             trickle: None,
             actions: Vec::new(),
@@ -554,11 +554,17 @@ impl Machine {
             if due > now {
                 return Some(due);
             }
-            let mut request = match self.outlet.start(&self.pipeline.route().target, now) {
+            let (target, is_mirror) = (&self.pipeline.route().target, self.route.is_mirror());
+            let mut allowance = matches!(target, Target::Topic(_)).then(|| self.shared.allowance());
+            if let Some(turn) = allowance.as_ref().and_then(|allowance| allowance.wait_until(is_mirror, now)) {
+                return Some(turn);
+            }
+            let mut request = match self.outlet.start(target, now) {
                 Ok(request) => request,
                 Err(later) => return later,
             };
             request.jobs = if is_probing { self.pipeline.next_probe() } else { self.pipeline.next_batch() };
+            allowance.iter_mut().for_each(|allowance| allowance.spend(request.jobs.len(), is_mirror, now));
             self.actions.push(Action::Send(request));
         }
     }

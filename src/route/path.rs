@@ -19,7 +19,8 @@ use crate::{
     request::Failure,
 };
 
-/// How often the way is checked, and how often while something is wrong.
+/// How often the way is checked, and how often while something is wrong. Each wait is up to a fifth
+/// shorter, so that taps and replicas do not all check at once.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 const RECHECK_EVERY: Duration = Duration::from_secs(5);
 /// SNS delivers a moment after it accepts. So while there is room, a copy outlasts a check this soon after it.
@@ -53,10 +54,11 @@ pub struct Path {
     copies: VecDeque<Copy>,
     bytes: usize,
     room: Arc<Meter>,
+    jitter: fastrand::Rng,
 }
 
 impl Path {
-    pub fn new(is_live: bool, room: Arc<Meter>, now: Instant) -> Self {
+    pub fn new(is_live: bool, room: Arc<Meter>, jitter: fastrand::Rng, now: Instant) -> Self {
         Self {
             is_live,
             is_known: false,
@@ -70,6 +72,7 @@ impl Path {
             copies: VecDeque::new(),
             bytes: 0,
             room,
+            jitter,
         }
     }
 
@@ -140,7 +143,8 @@ impl Path {
                 self.copies.pop_front();
             }
         }
-        self.next_check = now + if self.problem().is_some() { RECHECK_EVERY } else { CHECK_EVERY };
+        let every = if self.problem().is_some() { RECHECK_EVERY } else { CHECK_EVERY };
+        self.next_check = now + every.mul_f64(1.0 - self.jitter.f64() / 5.0);
         self.problem().filter(|problem| said.as_ref() != Some(problem)).inspect(|problem| warn!("{problem}"));
     }
 
@@ -204,7 +208,7 @@ mod tests {
 
     /// A live path to two members, with one copy.
     fn path_with_a_copy(now: Instant) -> Path {
-        let mut path = Path::new(true, Meter::new(1 << 20), now);
+        let mut path = Path::new(true, Meter::new(1 << 20), fastrand::Rng::with_seed(0), now);
         path.checked(Ok(checks(false)), false, now);
         path.keep(Raw::default(), [1, 2].into(), now);
         path

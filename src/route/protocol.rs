@@ -1,12 +1,15 @@
 //! What goes into a route's machine, and what comes out.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, Mutex, MutexGuard},
+    time::Instant,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::{conditions::Conditions, dedup::Deduplicator, job::Parking, outlet::Request};
 use crate::{
-    flow::{Ack, BreakerState, Deliveries, Meter},
+    flow::{Ack, Allowance, BreakerState, Deliveries, Meter},
     mapping::GatewaySettings,
     message::Delivery,
     plan::PathCheck,
@@ -29,6 +32,7 @@ pub struct Shared {
     /// The bytes of the copies that live taps keep until their next check.
     pub kept: Arc<Meter>,
     pub requests: Arc<Meter>,
+    allowance: Mutex<Allowance>,
     /// One moment, also in milliseconds since 1970.
     epoch: (Instant, u64),
 }
@@ -42,8 +46,13 @@ impl Shared {
             buffer: Meter::new(settings.max_buffered as usize),
             kept: Meter::new((settings.max_buffered as usize).div_ceil(2)),
             requests: Meter::new(REQUESTS.max(settings.max_in_flight.get()).into()),
+            allowance: Mutex::new(Allowance::new(epoch.0)),
             epoch,
         })
+    }
+
+    pub fn allowance(&self) -> MutexGuard<'_, Allowance> {
+        self.allowance.lock().expect("no holder panics")
     }
 
     pub fn unix_millis(&self, now: Instant) -> u64 {

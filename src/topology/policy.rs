@@ -3,8 +3,8 @@
 //! The broker's own report decides. The model here serves exports, and queues with no report yet.
 
 use fancy_regex::Regex;
-use serde::Deserialize;
-use serde_json::{Value as Json, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 
 use super::objects::{Arguments, QueueInfo, lenient};
 
@@ -94,6 +94,12 @@ pub struct Policies {
 }
 
 impl Policies {
+    /// Each policy, and whether it is an operator policy.
+    pub fn all(&self) -> impl Iterator<Item = (&Policy, bool)> {
+        let regular = self.regular.0.iter().map(|(policy, _)| (policy, false));
+        regular.chain(self.operator.0.iter().map(|(policy, _)| (policy, true)))
+    }
+
     pub fn of_exchange(&self, name: &str) -> Option<&Policy> {
         self.regular.matching(name, ["exchanges"; 2]).next()
     }
@@ -205,23 +211,29 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// The command that puts `definition` in force on the quorum queues that match `pattern`, by
+    /// The policy that puts `definition` in force on the quorum queues that match `pattern`, by
     /// outranking every policy, or every operator policy.
-    pub fn override_command(&self, operator: bool, name: &str, pattern: &str, definition: Arguments) -> String {
-        let Policies { vhost, version, .. } = self.policies;
-        let (verb, ranking) = match operator {
-            true => ("set_operator_policy", &self.policies.operator),
-            false => ("set_policy", &self.policies.regular),
-        };
+    pub fn overriding(&self, is_operator: bool, name: String, pattern: String, definition: Arguments) -> NewPolicy {
+        let ranking = if is_operator { &self.policies.operator } else { &self.policies.regular };
         let priority = ranking.0.first().map_or(0, |(policy, _)| policy.priority().saturating_add(1));
         // Amazon MQ adds `ha-mode` to a policy for all queues, which then no longer suits quorum queues.
-        let scope = if version.is_some_and(|version| version < (3, 12)) { "queues" } else { "quorum_queues" };
-        let [vhost, name, pattern, definition] =
-            [vhost, name, pattern, &json!(definition).to_string()].map(shell_quote);
-        format!(
-            "rabbitmqctl {verb} --vhost {vhost} --apply-to {scope} --priority {priority} {name} {pattern} {definition}"
-        )
+        let apply_to =
+            if self.policies.version.is_some_and(|version| version < (3, 12)) { "queues" } else { "quorum_queues" };
+        NewPolicy { name, is_operator, pattern, apply_to, priority, definition }
     }
+}
+
+/// A policy to set, as the management API takes it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct NewPolicy {
+    pub name: String,
+    #[serde(skip)]
+    pub is_operator: bool,
+    pub pattern: String,
+    #[serde(rename = "apply-to")]
+    pub apply_to: &'static str,
+    pub priority: i64,
+    pub definition: Arguments,
 }
 
 /// The text as one word of a shell command.

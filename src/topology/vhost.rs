@@ -11,6 +11,9 @@ use crate::{
     routing::{Numbers, Rule},
 };
 
+pub const ENABLE_STATISTICS: &str =
+    "set management.disable_stats and management_agent.disable_metrics_collector to false on the broker";
+
 /// By node, its state for the virtual host. Empty for an export.
 #[derive(Clone, Debug, Default, serde::Deserialize)]
 pub struct Nodes(pub BTreeMap<String, String>);
@@ -41,7 +44,9 @@ pub struct Topology {
     /// By destination. The default exchange's implicit bindings are left out.
     pub queue_bindings: BTreeMap<String, Vec<BindingInfo>>,
     pub exchange_bindings: BTreeMap<String, Vec<BindingInfo>>,
-    pub(super) policies: Policies,
+    pub policies: Policies,
+    /// Whether the broker's statistics are switched off. No consumer is then listed, and every counter is zero.
+    pub lacks_statistics: bool,
     /// By queue, how many consumers are listed, hopgate's included.
     pub listed_consumers: HashMap<String, u64>,
     /// By queue, what its consumers' connections say of themselves, in lower case. Empty unless it was asked for.

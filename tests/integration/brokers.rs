@@ -53,7 +53,7 @@ async fn the_documented_permissions_suffice_and_no_password_is_shown() {
             )
             .await;
     };
-    world.api(Method::PUT, &format!("users/{user}"), json!({"password": "s3cr:et", "tags": "management"})).await;
+    world.api(Method::PUT, &format!("users/{user}"), json!({"password": "s3cr:et", "tags": "monitoring"})).await;
     world.env.push(("RABBITMQ_URL", url.replace("guest:guest", &format!("{user}:wr0ng"))));
     let refused = world.hopgate("apply --yes").await.expect(1, "password");
     world.env.push(("RABBITMQ_URL", url.replace("guest:guest", &format!("{user}:s3cr%3Aet"))));

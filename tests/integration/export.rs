@@ -20,9 +20,14 @@ async fn the_cloudformation_deploys_and_leaves_plan_with_no_difference_in_aws() 
     world.exchange("9.fifo-ish", "direct").await;
     world.mapping(MAPPING);
     world.hopgate("apply --yes").await.expect(3, "provision is false");
-    world.write("stack.json", world.hopgate("export cloudformation --stage mirror --stage sqs").await.ok().stdout);
+    world.write(
+        "stack.json",
+        world.hopgate("export cloudformation --alarms --stage mirror --stage sqs").await.ok().stdout,
+    );
     assert!(!world.read("stack.json").contains("${") && !world.read("stack.json").contains("{{"));
     Ran::of(world.program(tool("checks", "cfn-lint")).arg("stack.json")).await.ok();
+    assert!(world.read("stack.json").contains("AWS::CloudWatch::Alarm"));
+    world.write("stack.json", world.hopgate("export cloudformation --stage mirror --stage sqs").await.ok().stdout);
     let mut deploy = world.program(tool("clients", "python"));
     Ran::of(
         deploy
@@ -65,33 +70,89 @@ async fn the_terraform_is_formatted_and_keeps_keys_as_text() {
 }
 
 #[tokio::test]
-async fn the_iam_policies_allow_every_call_that_was_made_and_the_gateway_changes_nothing() {
-    let world = World::new().await;
-    world.apply(&world.simple("classic", "100%").await).await;
-    let policies = world.hopgate("export iam --account 000000000000").await.ok().json();
-    let allowed = |role: &str| {
-        for call in world.proxy.state().calls.drain(..).filter(|call| call.action != "GetCallerIdentity") {
-            assert!(
-                policies[role].to_string().contains(&format!(":{}\"", call.action.trim_end_matches("Batch"))),
-                "{role} lacks {}",
-                call.action
-            );
-        }
+async fn each_example_deploys_with_the_real_provider_and_leaves_plan_with_no_difference_in_aws() {
+    let deploy = async |example: std::path::PathBuf| {
+        let (mut world, tofu) = (World::new().await, tool("checks", "tofu"));
+        let text = std::fs::read_to_string(&example).unwrap();
+        let is_replaced = |line: &&str| {
+            ["prefix:", "region:", "provision:", "management_url:"].iter().any(|key| line.trim_start().starts_with(key))
+        };
+        let text = Vec::from_iter(text.lines().filter(|line| !is_replaced(line))).join("\n");
+        let settings = format!("aws:\n  prefix: {}-\n  tags: {{cost-centre: a b}}\n", world.id);
+        world.write(
+            "hopgate.yaml",
+            text.replace("aws:\n", &settings)
+                .replace("rabbitmq:\n  url", "rabbitmq:\n  management_url: ${RABBITMQ_MANAGEMENT_URL}\n  url"),
+        );
+        let exported = async |world: &World, flags: &str| {
+            world.write("main.tf", world.hopgate(&format!("export terraform {flags}")).await.ok().stdout);
+        };
+        exported(&world, "--alarms --notify arn:aws:sns:eu-west-1:000000000000:on-call").await;
+        assert!(world.read("main.tf").contains("NumberOfNotificationsFailedToRedriveToDlq"));
+        let plugins = tofu.parent().unwrap().with_file_name("plugins");
+        world.env.push(("CHECKPOINT_DISABLE", "1".into()));
+        Ran::of(world.program(&tofu).arg("init").arg("-plugin-dir").arg(plugins)).await.ok();
+        Ran::of(world.program(&tofu).args(["fmt", "-check", "-diff"])).await.ok();
+        Ran::of(world.program(&tofu).arg("validate")).await.ok();
+
+        exported(&world, "").await;
+        let endpoints: String = ["sns", "sqs", "sts", "cloudformation"]
+            .map(|name| format!("{name} = {:?}\n", setting("AWS_ENDPOINT_URL")))
+            .concat();
+        let offline =
+            "skip_credentials_validation = true\nskip_metadata_api_check = true\nskip_requesting_account_id = true";
+        world.write("provider.tf", format!("provider \"aws\" {{\n{offline}\nendpoints {{\n{endpoints}}}\n}}\n"));
+        let mut apply = world.program(&tofu);
+        Ran::of(apply.env("AWS_ENDPOINT_URL", setting("AWS_ENDPOINT_URL")).args([
+            "apply",
+            "-auto-approve",
+            "-parallelism=50",
+        ]))
+        .await
+        .ok();
+        let plan = world.hopgate("plan --json").await.json();
+        let in_aws =
+            Vec::from_iter(plan["changes"].as_array().unwrap().iter().filter(|change| change["system"] == "aws"));
+        assert!(in_aws.is_empty(), "{example:?}: {in_aws:?}");
     };
-    allowed("apply");
-    let gateway = world.start("").await;
-    world.cutover("q sqs").await;
-    world.publish("x", "a", "tapped").await;
-    world.publish("", "q", "taken").await;
-    eventually("both arrive", async || world.sqs_depth("q").await == 2).await;
-    gateway.get("status").await;
-    gateway.stop().await;
-    allowed("run");
-    world.hopgate("rollback q --yes").await.ok();
-    allowed("apply");
-    let run = policies["run"].to_string();
+    futures_util::future::join_all(
+        std::fs::read_dir(project("mappings")).unwrap().map(|entry| deploy(entry.unwrap().path())),
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn iam_policies_fit_and_a_teams_reaches_no_other_queue() {
+    let world = World::new().await;
+    let queue =
+        |at: usize| format!("  service-{at:03}.commands: {{team: t{}, bindings: [{{exchange: x}}]}}\n", at / 60);
+    let head = "rabbitmq: {url: 'amqp://localhost'}\naws: {region: cn-north-1, account: '012345678901', kms_key: alias/k, bucket: big}";
+    let queues: String = (0..300).map(queue).collect();
+    world
+        .write("hopgate.yaml", format!("{head}\nexchanges: {{x: {{type: fanout, inbound: true}}}}\nqueues:\n{queues}"));
+    let own = world.hopgate("export iam").await.expect(0, "an aws.prefix prevents that").json();
+    let team = world.hopgate("export iam --team t1").await.ok().json();
+    for policy in [&own["run"], &own["apply"], &team["consumer"], &team["producer"]].map(Json::to_string) {
+        assert!(
+            policy.len() <= 6144
+                && policy.contains("kms:ResourceAliases")
+                && policy.contains("arn:aws-cn:sqs:cn-north-1:012345678901:"),
+            "{policy}"
+        );
+    }
+    let run = own["run"].to_string();
     assert!(
-        ["*", "Create", "Delete", "Set"].iter().all(|word| !run.contains(word)) && run.contains(&world.topic_arn("x")),
+        run.contains("s3:GetObject") && ["Create", "DeleteQueue", ":Set"].iter().all(|word| !run.contains(word)),
         "{run}"
     );
+    let arns = team["consumer"]["Statement"][0]["Resource"].as_array().unwrap();
+    let reaches = |name: &str| {
+        let mut patterns = arns.iter().map(|arn| arn.as_str().unwrap().rsplit(':').next().unwrap());
+        patterns.any(|pattern| pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start)))
+    };
+    assert_eq!(
+        Vec::from_iter((0..300).filter(|at| reaches(&format!("service-{at:03}-commands")))),
+        Vec::from_iter(60..120)
+    );
+    world.hopgate("export key-policy").await.expect(0, "sns.amazonaws.com");
 }

@@ -1,6 +1,7 @@
 //! Tests of the `hopgate` binary against a real RabbitMQ and a real LocalStack. `make test` starts
 //! both; a test fails if they are missing. The ignored tests are the long ones of `make soak`.
 
+mod account;
 mod board;
 mod brokers;
 mod cli;
@@ -17,6 +18,7 @@ mod frameworks;
 mod hazards;
 mod import;
 mod isolation;
+mod managed;
 mod manual;
 mod messages;
 mod mirror;

@@ -92,8 +92,8 @@ async fn a_limit_that_could_drop_messages_is_refused_with_the_command_that_lifts
     world.queue_with(name, json!({"x-queue-type": "quorum"})).await;
     world.policy("limits", "^it", json!({"delivery-limit": 5, "max-length": 1000})).await;
     world.mapping(&format!("queues: {{\"{name}\": {{stage: 100%}}}}"));
-    let refusal =
-        world.hopgate("apply --yes").await.expect(3, "after 5 redeliveries").expect(3, r#""max-length":1000"#);
+    let refusal = world.hopgate("apply --yes").await.expect(3, "after 5 redeliveries");
+    assert_eq!(world.hopgate("export policies").await.ok().json()["policies"][0]["definition"]["max-length"], 1000);
     world.follow_advice(refusal).await;
     world.hopgate("apply --yes").await.ok();
 

@@ -21,7 +21,7 @@ use crate::{
     format::Format,
     mapping::{Mapping, Paths, Side, Stage},
     migrate::{migration::Migration, prepare::Scope},
-    plan::{self, Account, Applied, Arn, Bind, Names, Op, Resources, Sought},
+    plan::{self, Account, Applied, Arn, Bind, Found, Names, Op, Resources, Sought},
     rabbitmq::{Broker, Publisher},
     request::{Entry, FailureKind, Target},
     routing::{Rule, native_attributes},
@@ -53,6 +53,8 @@ pub struct Outcome {
     pub deliveries: usize,
     /// The smallest first.
     pub mismatches: Vec<Mismatch>,
+    /// Why the rehearsal's gateway did not forward, if there are mismatches and it knows.
+    pub causes: Vec<String>,
 }
 
 /// Copies, by path and probe.
@@ -80,8 +82,7 @@ struct Rehearsal<'a> {
 impl Migration {
     /// `None` if `stop` came first. Either way, the scratch copy is removed.
     pub async fn verify(&self, max_probes: usize, stop: CancellationToken) -> anyhow::Result<Option<Outcome>> {
-        let ((topology, state), account) =
-            tokio::try_join!(self.broker.survey(), async { Ok(self.aws.account().await?) })?;
+        let ((topology, state), account) = tokio::try_join!(self.broker.survey(), self.account())?;
         let scratch = Scratch::new(&self.mapping.layout);
         let mut mapping = Mapping { layout: scratch.layout.clone(), ..(*self.mapping).clone() };
         (mapping.aws.provision, mapping.gateway.dedup.enabled) = (true, false);
@@ -93,7 +94,10 @@ impl Migration {
         let gateway_stop = stop.child_token();
         let replica = Replica::new(&rehearsal.copy.mapping, rehearsal.copy.broker.clone(), self.aws.clone())?;
         let rehearse = async {
-            let verdict = stop.run_until_cancelled(rehearsal.run(&state.applied, max_probes)).await;
+            let mut verdict = stop.run_until_cancelled(rehearsal.run(&state.applied, max_probes)).await;
+            for outcome in verdict.iter_mut().flatten().filter(|outcome| !outcome.mismatches.is_empty()) {
+                outcome.causes = replica.problems();
+            }
             gateway_stop.cancel();
             if !matches!(verdict, Some(Ok(_))) {
                 // Lets requests that were under way land, so that what they made is found.
@@ -101,7 +105,7 @@ impl Migration {
             }
             verdict
         };
-        let (verdict, _) = tokio::join!(rehearse, bridge::run(replica, gateway_stop.clone()));
+        let (verdict, _) = tokio::join!(rehearse, bridge::run(replica.clone(), gateway_stop.clone()));
         let cleaned = rehearsal.clean_up().await;
         let verdict = verdict.transpose()?;
         cleaned.map_err(|error| {
@@ -115,12 +119,8 @@ impl Rehearsal<'_> {
     async fn run(&self, applied: &Applied, max_probes: usize) -> anyhow::Result<Outcome> {
         let (layout, progress) = (&self.original.mapping.layout, &self.copy.progress);
         self.declare().await?;
-        let deployed = self.altered_filters(applied).await?;
-        let adjust = |resources: &mut Resources| {
-            deployed.iter().for_each(|(ends, filter)| {
-                _ = resources.subscriptions.get_mut(ends).map(|spec| spec.filter.clone_from(filter))
-            });
-        };
+        let deployed = self.deployed().await?;
+        let adjust = |resources: &mut Resources| self.imitate(&deployed, applied, resources);
         let lock = self.copy.lock("hopgate verify", PATIENCE).await?;
         self.copy.apply(&self.copy.prepare_with(Scope::Everything, &adjust).await?, &lock).await?;
         lock.release().await;
@@ -216,36 +216,45 @@ impl Rehearsal<'_> {
         for_each(exchanges.chain(references).chain(taken), &bind).await.map(drop)
     }
 
-    /// The deployed filters that are not what hopgate set, for the scratch subscriptions that match them.
-    async fn altered_filters(
-        &self,
-        applied: &Applied,
-    ) -> anyhow::Result<Vec<((String, String), Option<serde_json::Value>)>> {
-        let layout = &self.original.mapping.layout;
-        let (set, wanted) = (Resources::of(&applied.layout, &[]), Resources::of(layout, &[Stage::FULL]));
-        let subscriptions: BTreeSet<_> = wanted.subscriptions.keys().cloned().collect();
-        let sought = Sought {
-            topics: subscriptions.iter().map(|(topic, _)| topic.clone()).collect(),
-            subscriptions,
-            ..Sought::default()
-        };
-        let found = self.copy.aws.find(&self.account, &sought, &|| ()).await?;
-        let topics: HashMap<_, _> = layout
-            .exchanges
-            .keys()
-            .filter_map(|name| Some((layout.topic_name(name), self.scratch.topic(name)?)))
-            .collect();
-        let queues: HashMap<_, _> = layout
-            .queues
-            .keys()
-            .map(|name| (layout.queue_name(name, Side::Live), self.scratch.sqs_queue(name)))
-            .collect();
-        let altered = found.subscriptions.iter().filter_map(|(ends, found): (_, &plan::FoundSubscription)| {
-            let filter = found.attributes.get("FilterPolicy").and_then(|text| serde_json::from_str(text).ok());
-            let ours = set.subscriptions.get(ends).is_some_and(|spec| spec.filter == filter);
-            (!ours).then_some(((topics.get(&ends.0)?.clone(), queues.get(&ends.1)?.clone()), filter))
-        });
-        Ok(altered.collect())
+    /// The queues and subscriptions that exist, of those that the mapping will need.
+    async fn deployed(&self) -> anyhow::Result<Found> {
+        let wanted = Resources::of(&self.original.mapping.layout, &[Stage::FULL]);
+        let subscriptions: BTreeSet<_> = wanted.subscriptions.into_keys().collect();
+        let (topics, queues) =
+            (subscriptions.iter().map(|(topic, _)| topic.clone()).collect(), wanted.queues.into_keys().collect());
+        Ok(self
+            .copy
+            .aws
+            .find(&self.account, &Sought { topics, queues, subscriptions, ..Sought::default() }, &|| ())
+            .await?)
+    }
+
+    /// Gives the copies what others have changed of the deployed resources: filters, policies and keys.
+    fn imitate(&self, deployed: &Found, applied: &Applied, copies: &mut Resources) {
+        let (layout, as_set) = (&self.original.mapping.layout, Resources::of(&applied.layout, &[]));
+        let topics = Vec::from_iter(
+            layout.exchanges.keys().filter_map(|name| Some((layout.topic_name(name), self.scratch.topic(name)?))),
+        );
+        for name in layout.queues.keys() {
+            let (queue, copied) = (layout.queue_name(name, Side::Live), self.scratch.sqs_queue(name));
+            let Some((copy, found)) = copies.queues.get_mut(&copied).zip(deployed.queues.get(&queue)) else { continue };
+            let feeding = topics.iter().filter(|(_, topic)| copy.topics.contains(topic));
+            let feeding = Vec::from_iter(feeding.map(|(topic, copied)| (topic.as_str(), copied.as_str())));
+            plan::imitate(copy, found, &self.account, (&queue, &copied), &feeding);
+            for (topic, copied_topic) in feeding {
+                let (ends, copied_ends) =
+                    ((topic.to_owned(), queue.clone()), (copied_topic.to_owned(), copied.clone()));
+                let Some((found, copy)) =
+                    deployed.subscriptions.get(&ends).zip(copies.subscriptions.get_mut(&copied_ends))
+                else {
+                    continue;
+                };
+                let filter = found.attributes.get("FilterPolicy").and_then(|text| serde_json::from_str(text).ok());
+                if as_set.subscriptions.get(&ends).is_none_or(|spec| spec.filter != filter) {
+                    copy.filter = filter;
+                }
+            }
+        }
     }
 
     async fn publish(&self, probes: &[Probe]) -> anyhow::Result<()> {

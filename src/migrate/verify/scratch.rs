@@ -113,8 +113,9 @@ impl Scratch {
     /// Every queue is as far along as it can go: at `sqs`, or at `100%` with a queue to take from.
     pub fn new(original: &Layout) -> Self {
         let id = format!("{:06x}", fastrand::u32(..1 << 24));
-        let mut scratch =
-            Self { layout: Layout { prefix: format!("{}verify-{id}-", original.prefix), ..Layout::default() }, id };
+        let (prefix, tags, kms_key) =
+            (format!("{}verify-{id}-", original.prefix), original.tags.clone(), original.kms_key.clone());
+        let mut scratch = Self { layout: Layout { prefix, tags, kms_key, ..Layout::default() }, id };
         let paths = Paths::new(original);
         let renamed = |bindings: &[Binding]| {
             mapped(original, bindings)

@@ -7,7 +7,7 @@ use lapin::{
 };
 use reqwest::Method;
 
-use super::{BasicProperties, Json, Ran, World, eventually, http, json, project, table};
+use super::{BasicProperties, Json, Ran, World, eventually, http, json, table};
 
 /// A channel in confirm mode, and its connection.
 pub async fn connect(url: &str) -> lapin::Result<(Connection, Channel)> {
@@ -98,11 +98,10 @@ impl World {
         assert_eq!(cutover.wait().await.unwrap().code(), None, "the command had ended by itself");
     }
 
-    /// Runs the `rabbitmqctl` command that a refusal printed.
+    /// Imports the policies that a refusal asks for, as the management UI would.
     pub async fn follow_advice(&self, refusal: Ran) {
-        let command = refusal.stderr.lines().find_map(|line| line.split_once("rabbitmqctl ")).unwrap().1;
-        let line = format!("'{}' ctl {command}", project("localstack/stack.py").display());
-        Ran::of(self.program("sh").args(["-c", &line])).await.ok();
+        refusal.expect(3, "hopgate export policies");
+        self.api(Method::POST, "definitions", self.hopgate("export policies").await.ok().json()).await;
     }
 
     /// Publishes through another port from now on.

@@ -30,6 +30,7 @@ pub struct Request {
     /// The name of the topic or queue.
     pub target: String,
     pub endpoint: String,
+    pub has_tags: bool,
     pub settings: BTreeMap<String, String>,
     pub entries: Vec<Entry>,
 }
@@ -78,7 +79,11 @@ impl Request {
         Self {
             action: get("Action").unwrap_or_default().into(),
             is_sqs: false,
-            target: get("Name").map_or_else(|| last_part(get("TopicArn").unwrap_or_default()), Into::into),
+            target: get("Name")
+                .or_else(|| ["TopicArn", "SubscriptionArn", "ResourceArn"].into_iter().find_map(get)?.split(':').nth(5))
+                .unwrap_or_default()
+                .into(),
+            has_tags: get("Tags.member.1.Key").is_some(),
             endpoint: last_part(get("Endpoint").unwrap_or_default()),
             settings: (1..).map_while(setting).chain(single).collect(),
             entries: (1..).map_while(entry).collect(),
@@ -110,6 +115,7 @@ impl Request {
             target: text(&json["QueueName"])
                 .unwrap_or_else(|| last_part(json["QueueUrl"].as_str().unwrap_or_default())),
             endpoint: String::new(),
+            has_tags: json["tags"].is_object(),
             settings: serde_json::from_value(json["Attributes"].clone()).unwrap_or_default(),
             entries: json["Entries"].as_array().into_iter().flatten().map(entry).collect(),
         }

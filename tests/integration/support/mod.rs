@@ -5,6 +5,7 @@ mod contract;
 mod gateway;
 mod load;
 mod new_consumer;
+mod permissions;
 pub mod proxy;
 mod relay;
 mod servers;

@@ -2,7 +2,7 @@
 //! faults, and can take sends itself where LocalStack would be too slow.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -18,7 +18,7 @@ use serde_json::{Value as Json, json};
 
 use super::{
     contract::{Contract, Entry, Request},
-    http, setting,
+    http, permissions, setting,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -41,6 +41,10 @@ pub enum Fault {
     LoseReplies(f64),
     /// Sends beyond this many in a tenth of a second are throttled.
     Throttle(usize),
+    /// A send with more entries gets a 413, as from a proxy that limits a request's size.
+    MaxEntries(usize),
+    /// S3 answers that the bucket is in another region.
+    BucketElsewhere,
     /// Calls of this action are denied.
     Deny(&'static str),
     /// Until then, queues look empty, both in their counts and to a poll.
@@ -52,6 +56,8 @@ pub struct Call {
     pub action: String,
     pub target: String,
     pub bodies: Vec<String>,
+    pub has_tags: bool,
+    pub settings: BTreeMap<String, String>,
 }
 
 #[derive(Default)]
@@ -67,6 +73,8 @@ pub struct Inner {
     /// What was accepted here: destination label, body and time.
     pub accepted: Vec<(String, String, Instant)>,
     pub violations: Vec<String>,
+    /// By role, the statements of every policy that was exported for it. An access key names its roles.
+    pub granted: HashMap<String, Vec<Json>>,
     contract: Contract,
     seed: u64,
 }
@@ -113,6 +121,8 @@ impl Inner {
             action: request.action.clone(),
             target: request.target.clone(),
             bodies: entries.iter().map(short).collect(),
+            has_tags: request.has_tags,
+            settings: request.settings.clone(),
         });
         self.seed += 1;
         let (mut rng, mut lost) = (fastrand::Rng::with_seed(self.seed), false);
@@ -124,6 +134,7 @@ impl Inner {
             Fault::Lag(until) if now < *until && request.action == "GetQueueAttributes" => {
                 return Verdict::WithoutCounts;
             }
+            Fault::BucketElsewhere if request.action == "S3" => return Verdict::Error(301, "", ""),
             _ if request.action == "GetQueueAttributes" && !self.count_lag.is_zero() => return Verdict::WithLateCounts,
             _ if !request.is_send() => return Verdict::Forward,
             Fault::Stall => return Verdict::Stall,
@@ -133,6 +144,7 @@ impl Inner {
             Fault::Poison(body) if entries.iter().any(|entry| entry.body == *body) => {
                 return Verdict::Error(400, "ParameterValueInvalid", "a bad attribute");
             }
+            &mut Fault::MaxEntries(most) if entries.len() > most => return Verdict::Error(413, "", "too large"),
             Fault::Throttle(most)
                 if self.calls.iter().rev().take_while(|call| now - call.at < Duration::from_millis(100)).count()
                     > *most =>
@@ -203,6 +215,12 @@ async fn handle(
     };
     let (verdict, latency) = {
         let mut inner = inner.lock().unwrap();
+        let signature = headers.get("authorization").and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let key = signature.split(['=', '/']).nth(1).unwrap_or_default();
+        let statements = Vec::from_iter(key.split('-').filter_map(|role| inner.granted.get(role)).flatten());
+        let lack = permissions::lack(&statements, &request, method == Method::PUT, uri.path())
+            .filter(|_| !statements.is_empty());
+        inner.violations.extend(lack.map(|lack| format!("the policy for {key} lacks {lack}")));
         (inner.judge(&request), inner.latency)
     };
     if request.is_send() {

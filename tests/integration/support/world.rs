@@ -7,7 +7,11 @@ use std::{
 };
 
 use aws_sdk_sqs::types::{DeleteMessageBatchRequestEntry, Message, QueueAttributeName};
-use hopgate::envelope::{Data, Envelope};
+use hopgate::{
+    envelope::{Data, Envelope},
+    export::{Role, iam},
+    mapping::Mapping,
+};
 use reqwest::Method;
 use tokio::process::Command;
 
@@ -155,7 +159,39 @@ impl World {
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.program(binary());
         command.args(line.split_whitespace());
+        let has_own_key = self.env.iter().any(|(name, _)| *name == "AWS_ACCESS_KEY_ID");
+        if !has_own_key && !line.contains("-c ") && self.grant().is_some() {
+            let roles = if !line.starts_with("run") {
+                "apply"
+            } else if line.contains("--apply") {
+                "run-apply"
+            } else {
+                "run"
+            };
+            command.env("AWS_ACCESS_KEY_ID", roles);
+        }
         command
+    }
+
+    /// Tells the proxy the policies for the mapping as it is now, if it is valid.
+    fn grant(&self) -> Option<()> {
+        let own = |name: &str| self.env.iter().rfind(|(key, _)| *key == name).map(|(_, value)| value.clone());
+        let usual = |name: &str| {
+            [("RABBITMQ_URL", "amqp://localhost"), ("RABBITMQ_MANAGEMENT_URL", "")]
+                .into_iter()
+                .find(|(key, _)| *key == name)
+        };
+        let text = std::fs::read_to_string(self.path("hopgate.yaml")).ok().filter(|text| text.len() < 200_000)?;
+        let mapping =
+            Mapping::parse("", &text, &|name| own(name).or(usual(name).map(|(_, value)| value.into()))).ok()?;
+        for (name, role) in [("run", Role::Run), ("apply", Role::Apply)] {
+            let (policy, mut proxy) = (iam(&mapping, &Default::default(), role).unwrap(), self.proxy.state());
+            let granted = proxy.granted.entry(name.into()).or_default();
+            let new =
+                Vec::from_iter(policy["Statement"].as_array()?.iter().filter(|one| !granted.contains(one)).cloned());
+            granted.extend(new);
+        }
+        Some(())
     }
 
     pub async fn hopgate(&self, line: &str) -> Ran {

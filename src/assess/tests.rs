@@ -122,7 +122,7 @@ fn each_feature_gets_its_verdict_and_its_sqs_way() {
         ("urgent", Fit::MovesWithChange, "priorities"),
         ("urgent", Fit::MovesWithChange, "unbounded"),
         ("log", Fit::Stays, "stream"),
-        ("quorum", Fit::MovesWithChange, "rabbitmqctl set_policy"),
+        ("quorum", Fit::MovesWithChange, "--fix-policies"),
         ("amq.gen-1", Fit::Stays, "reply queue"),
         ("brief", Fit::Stays, "auto-delete"),
         ("unrouted", Fit::MovesWithChange, "alternate exchange"),
@@ -147,7 +147,10 @@ fn cost_and_quota_follow_the_rates() {
     assert!(assess(export.clone()).cost.is_none());
     let assessment = assess_with(export.clone(), &Traffic { default_rate: Some(250.0), ..Traffic::default() });
     // 648 million messages a month: one publish each, and three SQS requests for each of two queues.
-    let [low, high] = assessment.cost.unwrap().monthly_usd;
+    let cost = assessment.cost.unwrap();
+    let [low, high] = cost.monthly_usd.map(|usd| usd - cost.own_calls_usd);
+    // Every 30 s, four SQS calls and one to SNS for each queue.
+    assert!((cost.own_calls_usd - 0.0864 * 2.0 * (4.0 * 0.4 + 0.5)).abs() < 0.001);
     assert!(
         (high - 648.0 * (0.5 + 6.0 * 0.4)).abs() < 0.01 && (low - 648.0 * (0.05 + 2.4 * 0.4)).abs() < 0.01,
         "{low} {high}"
@@ -166,11 +169,13 @@ fn cost_and_quota_follow_the_rates() {
 #[test]
 fn frameworks_get_their_formats_and_their_machinery_stays_out() {
     let queues = "celery w1.celery.pidbox celeryev.1 celery_delayed_0 tasks tasks.DQ tasks.XQ jobs messages \
-        delay_messages__1000_retry Sales nsb.v2.delay-level-00 submit-order submit-order_error submit-order_skipped mail:out";
+        delay_messages__1000_retry Sales nsb.v2.delay-level-00 submit-order submit-order_error submit-order_skipped mail:out \
+        payment_error event_bus_orders flights.delay.30000 orders orders.DQ orders.delay.5s";
     let delays = (1..=20).map(|seconds| format!("jobs.delay.{seconds}000"));
     let bound = "celery>celery celery.pidbox>w1.celery.pidbox celery_delayed_0>celery_delayed_0 celery_delayed_delivery>celery \
         messages>messages delays>delay_messages__1000_retry Sales>Sales nsb.v2.delay-level-00>nsb.v2.delay-level-00 \
-        submit-order>submit-order submit-order_error>submit-order_error submit-order_skipped>submit-order_skipped";
+        submit-order>submit-order submit-order_error>submit-order_error submit-order_skipped>submit-order_skipped \
+        payment_error>payment_error event_bus_orders>event_bus_orders";
     let bound = Vec::from_iter(bound.split_whitespace().map(|pair| pair.split_once('>').unwrap()));
     let exchanges =
         bound.iter().map(|(source, _)| *source).chain(["celeryev", "reply.celery.pidbox", "nsb.v2.delay-delivery"]);
@@ -181,9 +186,17 @@ fn frameworks_get_their_formats_and_their_machinery_stays_out() {
     }));
     let (layout, format) =
         (&assessment.layout, |(name, queue): (&String, &crate::mapping::Queue)| format!("{name} {}", queue.format));
-    let expected = "Sales nservicebus, celery celery, jobs raw, mail:out raw, messages symfony, submit-order masstransit, tasks dramatiq";
+    let expected = "Sales nservicebus, celery celery, event_bus_orders raw, flights.delay.30000 raw, jobs raw, mail:out raw, \
+        messages symfony, orders raw, orders.DQ raw, orders.delay.5s raw, payment_error raw, submit-order masstransit, tasks dramatiq";
     assert_eq!(Vec::from_iter(layout.queues.iter().map(format)).join(", "), expected);
-    assert!(layout.exchanges.keys().eq(["Sales", "celery", "messages", "submit-order"]));
+    assert!(layout.exchanges.keys().eq([
+        "Sales",
+        "celery",
+        "event_bus_orders",
+        "messages",
+        "payment_error",
+        "submit-order"
+    ]));
     assert_eq!(
         (layout.queues["celery"].visibility_timeout.as_secs(), layout.queues["jobs"].max_receives),
         (1800, 1000)

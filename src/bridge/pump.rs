@@ -1,6 +1,6 @@
 //! Moves messages out of an SQS queue: for early producers, a rollback, and a replay of dead letters.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::anyhow;
 use futures_util::future::join_all;
@@ -9,8 +9,8 @@ use super::way_back::WayBack;
 use crate::{
     aws::{Aws, Received},
     contract::SQS_MAX_BYTES,
-    envelope::{Deadline, returned},
-    format::{Format, Rebuilt},
+    envelope::{Deadline, Envelope, Room, returned},
+    format::{Format, Rebuilt, Sending},
     plan::Account,
     rabbitmq::{PublishError, Publisher},
     request::{Entry, FailureKind, Target},
@@ -24,8 +24,8 @@ pub enum Destination<'a> {
     Exchange(&'a Publisher, &'a str),
     /// One RabbitMQ queue, whose consumers expect what this format was made from.
     Back(&'a Publisher, &'a WayBack<'a>, Format),
-    /// Another SQS queue, which gets each message as it is.
-    Queue(&'a str),
+    /// Another SQS queue, which gets each message as it is, unless that is not in its format any more.
+    Queue { sqs_name: &'a str, queue: &'a str, format: Format },
 }
 
 pub struct Pump<'a> {
@@ -96,22 +96,34 @@ impl Pump<'_> {
                 Vec::from_iter(rebuilt.into_iter().zip(publisher.publish_all(exchange, &messages, false).await))
             }
             Destination::Back(publisher, way_back, format) => {
-                let (mut results, mut by_expiry) = (Vec::new(), <[(Vec<_>, Vec<_>); 2]>::default());
-                for (one, Rebuilt { mut message, deadline }) in self.rebuild_all(&meant, format, &mut left).await {
-                    let deadline = deadline.or_else(|| Deadline::of(&message, || one.sent_at));
-                    let has_expired =
-                        deadline.is_some_and(|deadline| deadline.shorten(&mut message, crate::unix_millis()));
-                    by_expiry[usize::from(has_expired)].extend([(one, returned::wrap(message))]);
+                let (mut results, mut by_exchange) = (Vec::new(), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());
+                for (one, mut rebuilt) in self.rebuild_all(&meant, format, &mut left).await {
+                    rebuilt.deadline = rebuilt.deadline.or_else(|| Deadline::of(&rebuilt.message, || one.sent_at));
+                    let (exchange, message) = way_back.address(rebuilt, format).await?;
+                    expired += usize::from(way_back.is_for_expired(exchange));
+                    by_exchange.entry(exchange).or_default().extend([(one, message)]);
                 }
-                let [live, late] = by_expiry;
-                expired = late.0.len();
-                let for_expired = if expired > 0 { way_back.for_expired().await? } else { "" };
-                for ((rebuilt, messages), exchange) in [(live, &*way_back.exchange), (late, for_expired)] {
+                for (exchange, (rebuilt, messages)) in by_exchange {
                     results.extend(rebuilt.into_iter().zip(publisher.publish_all(exchange, &messages, true).await));
                 }
                 results
             }
-            Destination::Queue(name) => Vec::from_iter(meant.iter().copied().zip(self.send(name, &meant).await)),
+            Destination::Queue { sqs_name, queue, format } => {
+                let (outdated, current): (Vec<_>, Vec<_>) =
+                    meant.iter().partition(|one| format.differs_from(&one.envelope));
+                let mut ready = Vec::from_iter(current.into_iter().map(|one: &Received| (one, one.envelope.clone())));
+                for (one, Rebuilt { message, deadline }) in self.rebuild_all(&outdated, format, &mut left).await {
+                    let room = Room { max_bytes: SQS_MAX_BYTES, bucket: None };
+                    match format
+                        .encode(&message, &Sending { to: &[], queue, is_filtered: false, pins: &[], deadline, room })
+                    {
+                        Ok((envelope, _)) => ready.push((one, envelope)),
+                        Err(why) => left.push(leave(one, Some(anyhow!(why)))),
+                    }
+                }
+                ready.sort_by_key(|(one, _)| meant.iter().position(|other| std::ptr::eq(*one, *other)));
+                Vec::from_iter(ready.iter().map(|(one, _)| *one).zip(self.send(sqs_name, &ready).await))
+            }
         };
         let (mut confirmed, mut again, mut failure) = (Vec::new(), Vec::new(), None);
         for (one, result) in results {
@@ -153,11 +165,11 @@ impl Pump<'_> {
         format.decode(&envelope)
     }
 
-    async fn send(&self, queue: &str, received: &[&Received]) -> Vec<Passed> {
+    async fn send(&self, queue: &str, received: &[(&Received, Envelope)]) -> Vec<Passed> {
         // The message's own id makes SQS merge what an interrupted transfer sends again.
-        let entry = |one: &&Received| {
+        let entry = |(one, envelope): &(&Received, Envelope)| {
             let group = one.group.clone().filter(|_| queue.ends_with(".fifo"));
-            Entry { envelope: one.envelope.clone(), fifo: group.map(|group| (group, one.id.clone())) }
+            Entry { envelope: envelope.clone(), fifo: group.map(|group| (group, one.id.clone())) }
         };
         let (entries, target, mut results) =
             (Vec::from_iter(received.iter().map(entry)), Target::Queue(queue.into()), Vec::new());

@@ -4,7 +4,10 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 
 use crate::{
+    envelope::returned,
+    format::{Format, Rebuilt},
     mapping::ExchangeKind,
+    message::Message,
     plan::{Bind, Op},
     rabbitmq::Broker,
 };
@@ -13,7 +16,7 @@ pub struct WayBack<'a> {
     broker: &'a Broker,
     queue: &'a str,
     /// It leads to that queue alone, whatever a message's routing key or `CC` says.
-    pub exchange: String,
+    exchange: String,
     for_expired: OnceCell<String>,
 }
 
@@ -29,9 +32,29 @@ impl<'a> WayBack<'a> {
         Ok(Self { broker, queue, exchange, for_expired: OnceCell::new() })
     }
 
+    /// The exchange to publish to, and the message for it. It keeps what is left of its time.
+    pub async fn address(
+        &self,
+        Rebuilt { mut message, deadline }: Rebuilt,
+        format: Format,
+    ) -> anyhow::Result<(&str, Message)> {
+        let has_copies = message.header("CC").is_some() || message.header("BCC").is_some();
+        Ok(if deadline.is_some_and(|deadline| deadline.shorten(&mut message, crate::unix_millis())) {
+            (self.for_expired().await?, returned::wrap(message))
+        } else if format.retries_by_origin() && !has_copies {
+            ("", returned::wrap_by_name(message, self.queue))
+        } else {
+            (&self.exchange, returned::wrap(message))
+        })
+    }
+
+    pub(super) fn is_for_expired(&self, exchange: &str) -> bool {
+        self.for_expired.get().is_some_and(|name| name == exchange)
+    }
+
     /// The queue itself would still give a message with no time left to a consumer that is waiting. So such
     /// a message goes to one that has no consumer, and that dead-letters as the queue does.
-    pub(super) async fn for_expired(&self) -> anyhow::Result<&str> {
+    async fn for_expired(&self) -> anyhow::Result<&str> {
         let Self { broker, queue, .. } = *self;
         let declare = async || {
             let (name, topology) = (broker.names.about("return.expired", queue), broker.management.topology().await?);

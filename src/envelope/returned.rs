@@ -4,6 +4,7 @@
 use crate::message::{Field, Message, Property, Value};
 
 const EXCHANGE: &str = "hopgate_exchange";
+const ROUTING_KEY: &str = "hopgate_routing_key";
 const USER_ID: &str = "hopgate_user_id";
 
 /// The broker closes the channel on a `user_id` that is not the publisher's.
@@ -20,16 +21,26 @@ pub fn wrap(message: Message) -> Message {
     message
 }
 
-/// Undoes `wrap`, and says whether the message came that way.
+/// For the default exchange, which leads to the queue that the key names.
+pub fn wrap_by_name(message: Message, queue: &str) -> Message {
+    let mut message = wrap(message);
+    let key = std::mem::replace(&mut message.routing_key, queue.to_owned().into());
+    message.add_header(ROUTING_KEY.into(), Value::Text(key));
+    message
+}
+
+/// Undoes either, and says whether the message came that way.
 pub fn unwrap(message: &mut Message) -> bool {
-    if !message.exchange.starts_with(b"hopgate.return.") {
+    let is_by_name = message.exchange.is_empty() && message.header(ROUTING_KEY).is_some();
+    if !is_by_name && !message.exchange.starts_with(b"hopgate.return.") {
         return false;
     }
     let mut take = |name: &str| {
         let at = message.headers.iter().rposition(|(key, _)| key == name.as_bytes())?;
         if let (_, Value::Text(text)) = message.headers.remove(at) { Some(text) } else { None }
     };
-    let (exchange, user) = (take(EXCHANGE), take(USER_ID));
+    let (exchange, user, key) = (take(EXCHANGE), take(USER_ID), take(ROUTING_KEY));
+    key.into_iter().for_each(|key| message.routing_key = key);
     message.exchange = exchange.unwrap_or_default();
     message.properties[Property::UserId as usize] = user.map(Field::Text);
     true

@@ -39,6 +39,7 @@ pub const FRAMEWORK: Framework = Framework {
     },
     delivers_delayed: |exchange| exchange.starts_with("celery_delayed_"),
     sends_by_name: true,
+    retries_by_origin: true,
     worker: |prefix, _| {
         format!(
             "broker_url = \"sqs://\"\nbroker_transport_options = {{\"queue_name_prefix\": \"{prefix}\", \"region\": REGION}}"

@@ -27,6 +27,8 @@ pub struct Format(Option<&'static Framework>);
 pub struct Sending<'a> {
     /// The labels of its queues.
     pub to: &'a [&'a str],
+    /// The RabbitMQ name of the first of them.
+    pub queue: &'a str,
     /// Whether it goes through a topic, whose filters need those labels.
     pub is_filtered: bool,
     pub pins: &'a [String],
@@ -72,6 +74,16 @@ impl Format {
         self.codec().is_none_or(|codec| codec.passes_filters)
     }
 
+    pub fn retries_by_origin(self) -> bool {
+        self.0.is_some_and(|framework| framework.retries_by_origin)
+    }
+
+    /// Whether hopgate made this envelope, and in another format.
+    pub fn differs_from(self, envelope: &Envelope) -> bool {
+        let made_in = envelope.remainder().ok().flatten().map(|remainder| remainder.format);
+        made_in.is_some_and(|key| key.as_deref().unwrap_or("raw") != self.key())
+    }
+
     pub fn is_request(self, message: &Message) -> bool {
         self.0
             .map_or_else(|| message.property(Property::ReplyTo).is_some(), |framework| (framework.is_request)(message))
@@ -79,10 +91,13 @@ impl Format {
 
     /// Encodes a message so that it fits, or says why it cannot. Only a raw one can have an upload.
     pub fn encode(self, message: &Message, sending: &Sending) -> Result<(Envelope, Option<Upload>), String> {
-        let &Sending { to, is_filtered, pins, deadline, room } = sending;
+        let &Sending { to, queue, is_filtered, pins, deadline, room } = sending;
         let Some(codec) = self.codec() else { return Envelope::fit(message, to, pins, deadline, room) };
-        let mut envelope =
-            (codec.encode)(message).map_err(|why| format!("the format {self} cannot express it: {why}"))?;
+        let by_name =
+            || Message { exchange: Default::default(), routing_key: queue.to_owned().into(), ..message.clone() };
+        let by_name = (self.retries_by_origin() && !message.exchange.is_empty()).then(by_name);
+        let mut envelope = (codec.encode)(by_name.as_ref().unwrap_or(message))
+            .map_err(|why| format!("the format {self} cannot express it: {why}"))?;
         let mut rest = Rest::of(message, true);
         (rest.deadline, rest.format) = (deadline, Some(self.key()));
         // As text, since some of these transports fail on an attribute of another type.

@@ -3,7 +3,7 @@
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
 
 use super::{
-    framework::{Codec, Framework, Machinery, Recognition},
+    framework::{Clues, Codec, Framework, Machinery, Recognition},
     wire::persistent,
 };
 use crate::envelope::Envelope;
@@ -25,16 +25,16 @@ pub const FRAMEWORK: Framework = Framework {
     },
     // An actor's default time limit, for which a worker may hold a message.
     visibility_timeout: Some(std::time::Duration::from_secs(600)),
-    recognise: |clues| Recognition::of((clues.has_name)(&format!("{}.DQ", clues.queue)), false),
-    machinery: |clues| match clues.queue.rsplit_once('.')? {
+    recognise: |clues| Recognition::of(has_its_queues(clues, clues.queue), false),
+    machinery: |clues| match clues.queue.rsplit_once('.').filter(|(queue, _)| has_its_queues(clues, queue))? {
         (_, "DQ") => Some(Machinery::Delay),
-        (queue, "XQ") => (clues.has_name)(&format!("{queue}.DQ")).then_some(Machinery::Failed),
+        (_, "XQ") => Some(Machinery::Failed),
         _ => None,
     },
     sends_by_name: true,
     worker: |prefix, _| {
         format!(
-            "dramatiq.set_broker(dramatiq_sqs.SQSBroker(namespace={:?}))",
+            "dramatiq.set_broker(dramatiq_sqs.SQSBroker(namespace={:?}, visibility_timeout=None))",
             prefix.strip_suffix('_').unwrap_or(prefix)
         )
     },
@@ -42,3 +42,8 @@ pub const FRAMEWORK: Framework = Framework {
         keep one running until the producers have moved and that is empty. On SQS a delay is at most 15 minutes",
     ..Framework::USUAL
 };
+
+/// It always declares these three together.
+fn has_its_queues(clues: &Clues, queue: &str) -> bool {
+    ["", ".DQ", ".XQ"].iter().all(|ending| clues.has_queue(&format!("{queue}{ending}")))
+}

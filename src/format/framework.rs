@@ -21,6 +21,9 @@ pub struct Framework {
     pub delivers_delayed: fn(exchange: &str) -> bool,
     /// Whether its producers usually address a queue by name, which no tap can see.
     pub sends_by_name: bool,
+    /// Whether a worker sends a retry to the exchange and key that the message came by. A message must then
+    /// come by its queue's name, which means the same on both sides and always exists.
+    pub retries_by_origin: bool,
     /// Whether the sender of this message waits for a reply in RabbitMQ.
     pub is_request: fn(&Message) -> bool,
     /// The lines that point a worker at the SQS queue.
@@ -42,6 +45,7 @@ impl Framework {
         machinery: |_| None,
         delivers_delayed: |_| false,
         sends_by_name: false,
+        retries_by_origin: false,
         is_request: |_| false,
         worker: |_, _| String::new(),
         delayed_work: "",
@@ -67,6 +71,14 @@ pub struct Clues<'a> {
     pub is_polled: bool,
     /// Whether the virtual host has a queue or an exchange whose name starts this way.
     pub has_name: &'a dyn Fn(&str) -> bool,
+    /// What follows this start in the names of the first few queues that have it.
+    pub queue_endings: &'a dyn Fn(&str) -> Vec<String>,
+}
+
+impl Clues<'_> {
+    pub(super) fn has_queue(&self, name: &str) -> bool {
+        (self.queue_endings)(name).first().is_some_and(String::is_empty)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -11,10 +11,14 @@ pub const FRAMEWORK: Framework = Framework {
     visibility_timeout: Some(Duration::from_secs(90)),
     // It counts attempts by receives, and fails a job by itself when its tries are used up.
     max_receives: Some(1000),
-    recognise: |clues| Recognition::of((clues.has_name)(&format!("{}.delay.", clues.queue)), false),
+    recognise: |clues| {
+        let has_delays =
+            (clues.queue_endings)(&format!("{}.delay.", clues.queue)).iter().any(|millis| is_delay(millis));
+        Recognition::of(has_delays && (clues.clients.is_empty() || clues.clients.contains("amqplib")), false)
+    },
     machinery: |clues| {
         let (queue, millis) = clues.queue.rsplit_once(".delay.")?;
-        (millis.parse::<u64>().is_ok() && (clues.has_name)(queue)).then_some(Machinery::Delay)
+        (is_delay(millis) && clues.has_queue(queue)).then_some(Machinery::Delay)
     },
     sends_by_name: true,
     worker: |_, queue| {
@@ -23,3 +27,8 @@ pub const FRAMEWORK: Framework = Framework {
     delayed_work: "a delayed job waits in RabbitMQ and moves when it is due. A job's attempts start again on SQS",
     ..Framework::USUAL
 };
+
+/// Its delays are whole seconds.
+fn is_delay(millis: &str) -> bool {
+    millis.parse::<u64>().is_ok_and(|millis| millis % 1000 == 0)
+}

@@ -2,7 +2,7 @@
 
 use super::{
     framework::{Codec, Framework, Machinery, Recognition},
-    wire::{envelope, persistent, text_body, texts},
+    wire::{add_other_headers, envelope, persistent, text_body, texts},
 };
 use crate::{
     envelope::Envelope,
@@ -24,8 +24,8 @@ pub const FRAMEWORK: Framework = Framework {
     },
     // Each of its queues has a fanout of the same name.
     machinery: |clues| match clues.queue.rsplit_once('_').filter(|_| clues.exchanges == [clues.queue])? {
-        (endpoint, "error" | "skipped") if (clues.has_name)(endpoint) => Some(Machinery::Failed),
-        (start, _) => start.ends_with("_bus").then_some(Machinery::Control),
+        (endpoint, "error" | "skipped") if clues.has_queue(endpoint) => Some(Machinery::Failed),
+        (start, id) => (start.ends_with("_bus") && id.len() == BUS_ID_CHARS).then_some(Machinery::Control),
     },
     is_request: |message| {
         let envelope = || serde_json::from_slice::<Request>(&message.body).ok();
@@ -40,6 +40,8 @@ pub const FRAMEWORK: Framework = Framework {
     ..Framework::USUAL
 };
 
+/// The random end of the name of a process's own queue.
+const BUS_ID_CHARS: usize = 26;
 const CONTENT_TYPE: &str = "Content-Type";
 const ENVELOPE: &str = "application/vnd.masstransit+json";
 /// Without an envelope in the body, this header says what the message is.
@@ -69,6 +71,7 @@ fn encode(message: &Message) -> Result<Envelope, String> {
 fn decode(envelope: &Envelope) -> anyhow::Result<Option<Message>> {
     let text = |names: &[&str]| texts(envelope).find(|(name, _)| names.contains(name)).map(|(_, text)| text);
     let mut message = persistent(envelope.body.clone(), texts(envelope));
+    add_other_headers(&mut message, envelope);
     message.set_text(Property::ContentType, text(&[CONTENT_TYPE, "ContentType"]).unwrap_or(ENVELOPE));
     text(&["MessageId"]).inspect(|id| message.set_text(Property::MessageId, id));
     text(&["CorrelationId"]).inspect(|id| message.set_text(Property::CorrelationId, id));

@@ -2,7 +2,7 @@
 
 use super::{
     framework::{Codec, Framework, Recognition},
-    wire::{envelope, persistent, text_body, texts},
+    wire::{add_other_headers, envelope, persistent, text_body, texts},
 };
 use crate::{
     attribute,
@@ -53,6 +53,7 @@ fn encode(message: &Message) -> Result<Envelope, String> {
 fn decode(envelope: &Envelope) -> anyhow::Result<Option<Message>> {
     let mut message = persistent(envelope.body.clone(), []);
     message.set_text(Property::ContentType, "application/json");
+    add_other_headers(&mut message, envelope);
     for (name, text) in texts(envelope) {
         match (name, PROPERTIES.iter().find(|(known, _)| *known == name)) {
             (_, Some((_, property))) => message.set_text(*property, text),

@@ -12,7 +12,7 @@ use crate::{
 fn send(format: Format, message: &Message) -> Result<Envelope, String> {
     let (deadline, room) =
         (Deadline::of(message, || 1_800_000_000_000), Room { max_bytes: 1 << 16, bucket: Some("b") });
-    let sending = Sending { to: &["q"], is_filtered: format.passes_filters(), pins: &[], deadline, room };
+    let sending = Sending { to: &["q"], queue: "q", is_filtered: format.passes_filters(), pins: &[], deadline, room };
     format.encode(message, &sending).map(|(envelope, _)| envelope)
 }
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::{
     attribute, contract,
     envelope::{Data, Envelope},
-    message::{Field, Message, Property, Value},
+    message::{Field, Message, Property, Value, Width},
 };
 
 /// hopgate adds `hopgate_to`, `hopgate_amqp` and `expires_at`.
@@ -46,6 +46,20 @@ pub fn texts(envelope: &Envelope) -> impl Iterator<Item = (&str, &str)> {
         Data::String(text) if !name.starts_with("hopgate_") => Some((&**name, text.as_str())),
         _ => None,
     })
+}
+
+/// The Number and Binary attributes.
+pub fn add_other_headers(message: &mut Message, envelope: &Envelope) {
+    for (name, data) in &envelope.attributes {
+        let value = match data {
+            Data::Number(text) => {
+                text.parse().map_or_else(|_| Value::text(text), |whole| Value::Int(Width::I64, whole))
+            }
+            Data::Binary(bytes) => Value::Bytes(bytes.clone().into()),
+            _ => continue,
+        };
+        message.add_header(name.to_string().into(), value);
+    }
 }
 
 pub fn persistent<'a>(body: Bytes, headers: impl IntoIterator<Item = (&'a str, &'a str)>) -> Message {

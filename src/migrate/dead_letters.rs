@@ -130,7 +130,7 @@ impl Migration {
                             moved: &mut usize| {
             let (target, mut way_back) = (applied.layout.queue_name(name, *side), None);
             let to = if *side == Side::Mirror || applied.stage(name) > Stage::Mirror {
-                Destination::Queue(&target)
+                Destination::Queue { sqs_name: &target, queue: name, format: applied.layout.queues[name].format }
             } else {
                 self.require_room(applied, &topology, name, *total).await?;
                 Destination::Back(

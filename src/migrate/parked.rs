@@ -9,9 +9,9 @@ use crate::{
     contract::SQS_MAX_BYTES,
     envelope::{Deadline, Identity, Parked, Room, returned},
     flow::Ack,
-    format::Sending,
+    format::{Rebuilt, Sending},
     mapping::{Paths, Side, Stage},
-    message::{Message, Raw, Value},
+    message::{Field, Message, Property, Raw, Value},
     plan::Applied,
     problem::one_line,
     rabbitmq::{Lock, Publisher},
@@ -44,6 +44,8 @@ pub struct Replayed {
 struct Item {
     parked: Parked,
     message: anyhow::Result<Message>,
+    /// When it was parked, in milliseconds since 1970, if that is known.
+    parked_at: Option<u64>,
 }
 
 impl Item {
@@ -77,7 +79,11 @@ impl Migration {
                 returned::unwrap(&mut message);
                 message
             });
-            return Item { parked, message };
+            let parked_at = match outer.as_ref().ok().and_then(|outer| outer.property(Property::Timestamp)) {
+                Some(Field::Number(seconds)) => Some(seconds.saturating_add(1).saturating_mul(1000)),
+                _ => None,
+            };
+            return Item { parked, message, parked_at };
         }
         // The broker dead-lettered it here, from a live tap or a taken queue.
         let mut parked =
@@ -98,7 +104,7 @@ impl Migration {
             parked.to = self.missed_by(&parked.source, &message, applied, paths);
             message
         });
-        Item { parked, message }
+        Item { parked, message, parked_at: None }
     }
 
     /// The queues that a message in this queue or tap was meant for.
@@ -169,7 +175,11 @@ impl Migration {
             }
             for name in &to {
                 let sent = match &item.message {
-                    Ok(message) => self.resend(&state.applied, &publisher, name, message).await,
+                    Ok(message) => {
+                        let deadline = Deadline::of(message, || item.parked_at.unwrap_or_else(crate::unix_millis));
+                        self.resend(&state.applied, &publisher, name, Rebuilt { message: message.clone(), deadline })
+                            .await
+                    }
                     Err(error) => Err(anyhow!("{error:#}")),
                 };
                 if let Err(error) = sent {
@@ -202,18 +212,20 @@ impl Migration {
         applied: &Applied,
         publisher: &Publisher,
         name: &str,
-        message: &Message,
+        rebuilt: Rebuilt,
     ) -> anyhow::Result<()> {
         let layout = &applied.layout;
         let queue = layout.queues.get(name).with_context(|| format!("the applied mapping has no queue {name:?}"))?;
         if queue.stage <= Stage::Mirror {
             let way_back = WayBack::open(&self.broker, name).await?;
-            publisher.publish(&way_back.exchange, returned::wrap(message.clone()), true).await?;
+            let (exchange, message) = way_back.address(rebuilt, queue.format).await?;
+            publisher.publish(exchange, message, true).await?;
             return way_back.close().await;
         }
         let room = Room { max_bytes: SQS_MAX_BYTES, bucket: self.mapping.aws.bucket.as_deref() };
-        let (label, deadline) = (layout.label(name, Side::Live), Deadline::of(message, crate::unix_millis));
-        let sending = Sending { to: &[&label], is_filtered: false, pins: &queue.pin_headers, deadline, room };
+        let (label, message, deadline) = (layout.label(name, Side::Live), &rebuilt.message, rebuilt.deadline);
+        let sending =
+            Sending { to: &[&label], queue: name, is_filtered: false, pins: &queue.pin_headers, deadline, room };
         let (envelope, upload) = queue.format.encode(message, &sending).map_err(anyhow::Error::msg)?;
         if let Some((claim, body)) = upload {
             self.aws.put(&claim, body).await?;

@@ -313,10 +313,13 @@ impl Pipeline {
             let format = format_of(&job.to[0]);
             job.to[..untried].sort_by_key(|member| format_of(member) != format);
             let count = job.to.iter().take_while(|member| format_of(member) == format).count();
-            let to = &Vec::from_iter(job.to[..count].iter().map(|&member| route.members()[member].label.as_str()));
-            match format.encode(&job.message, &Sending { to, is_filtered, pins: &route.pins, deadline, room }) {
+            // Such a message names its queue.
+            let sharing = if format.retries_by_origin() { 1 } else { count };
+            let to = &Vec::from_iter(job.to[..sharing].iter().map(|&member| route.members()[member].label.as_str()));
+            let queue = &route.members()[job.to[0]].queue;
+            match format.encode(&job.message, &Sending { to, queue, is_filtered, pins: &route.pins, deadline, room }) {
                 // Each queue gets an object of its own in S3.
-                Ok((envelope, upload)) => return Ok((if upload.is_some() { 1 } else { count }, envelope, upload)),
+                Ok((envelope, upload)) => return Ok((if upload.is_some() { 1 } else { sharing }, envelope, upload)),
                 Err(reason) if count == untried => return Err(reason),
                 Err(_) => job.to[..untried].rotate_left(count),
             }

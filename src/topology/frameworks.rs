@@ -25,6 +25,10 @@ impl Topology {
             clients: self.clients.get(&queue.name).map_or("", String::as_str),
             is_polled: queue.is_polled(),
             has_name: &|start| has_start(&self.queues, start) || has_start(&self.exchanges, start),
+            queue_endings: &|start| {
+                let later = self.queues.range::<str, _>((Bound::Included(start), Bound::Unbounded));
+                later.map_while(|(name, _)| Some(name.strip_prefix(start)?.to_owned())).take(8).collect()
+            },
         })
     }
 

@@ -10,7 +10,7 @@ from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq_sqs import SQSBroker
 
 if os.environ["BROKER"].startswith("sqs"):
-    broker = SQSBroker(namespace=os.environ["PREFIX"])
+    broker = SQSBroker(namespace=os.environ["PREFIX"], visibility_timeout=None)
 else:
     broker = RabbitmqBroker(url=os.environ["BROKER"], confirm_delivery=True)
 dramatiq.set_broker(broker)

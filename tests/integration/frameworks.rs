@@ -92,14 +92,16 @@ impl<'a> App<'a> {
         self.await_each_once().await;
         assert_eq!(self.handled(NEW).len(), before + BATCH);
         assert!(!world.hopgate("status").await.ok().stdout.contains("wait for a reply"));
-        let _old = also_at_100(self, old).await;
+        let old = also_at_100(self, old).await;
 
-        stop(new).await;
+        tokio::join!(stop(old), stop(new));
         self.send(OLD).await;
         self.send(NEW).await;
         // Until the delayed ones are due.
         eventually("all have come back", async || world.hopgate(&format!("rollback {queue} --yes")).await.code == 0)
             .await;
+        // Only now, so that its retries cannot use what the rollback had declared.
+        let _old = self.worker(OLD);
         self.await_each_once().await;
         assert_eq!(world.hopgate("parked list --json").await.ok().json()["total"], 0);
     }

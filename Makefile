@@ -23,9 +23,9 @@ test-on-stack:
 	@$(call IF_INSTALLED,chromedriver,board::)
 	@$(call IF_INSTALLED,promtool,promtool_)
 
-# Real workers and the examples. It also needs Java, Maven, Node, and the PHP packages that .ci/run installs.
+# Real workers, the examples, and the Terraform provider. It also needs Java, Maven, Node, and the PHP packages that .ci/run installs.
 test-frameworks:
-	$(STACK) cargo test --locked --test integration -- --ignored --test-threads 2 $(or $(ONLY),frameworks:: examples::)
+	$(STACK) cargo test --locked --test integration -- --ignored --test-threads 2 $(or $(ONLY),frameworks:: examples:: with_the_real_provider)
 
 soak:
 	$(if $(ONLY),,HOPGATE_HISTORIES=200000 cargo test --locked --lib -- --nocapture the_promises_hold)

@@ -18,6 +18,6 @@ services:
     ports: ["127.0.0.1:21674:4566"]
     environment:
       SERVICES: sns,sqs,s3,sts,cloudformation
-      SQS_ENDPOINT_STRATEGY: path
+      SQS_ENDPOINT_STRATEGY: "off"
       LOCALSTACK_HOST: 127.0.0.1:21674
       DISABLE_EVENTS: "1"

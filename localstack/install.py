@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Installs servers and tools under one cache folder, from conda-forge and PyPI.
 
-localstack/install.py clients|checks|workers|peer   install a set of tools, and print its bin folder
+localstack/install.py clients|checks|workers|terraform|peer   install tools; print their bin folder
 localstack/install.py java|node   the same for libraries, with the machine's Maven or npm
 """
 
@@ -30,7 +30,7 @@ TOOLS = {
         ["boto3==1.42.54", "pika==1.3.2", "paho-mqtt==2.1.0", "amazon-sqs-extended-client==1.0.1"],
     ),
     "checks": (
-        ["opentofu", "terraform-provider-aws", "kubernetes-helm"],
+        ["opentofu", "kubernetes-helm"],
         [
             "ruff==0.17.8",
             "mypy==2.5.0",
@@ -40,6 +40,7 @@ TOOLS = {
         ],
     ),
     "workers": ([], ["celery[sqs]==5.7.0", "dramatiq[rabbitmq]==2.2.1", "dramatiq-sqs==0.4.4"]),
+    "terraform": (["opentofu", "terraform-provider-aws"], []),
     "peer": ([], ["mq-bridge==1.2.0"]),
 }
 SOLVE_AND_INSTALL = """
@@ -121,7 +122,14 @@ def java() -> Path:
     """The folder of jars for the Spring test client and the Java examples."""
     pom, folder = CONSTRAINTS.parent.parent / "tests/clients/java/pom.xml", HOME / "java"
     goal = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies"
-    command = ["mvn", "--batch-mode", "--quiet", f"--file={pom}", goal, f"-DoutputDirectory={folder}"]
+    command = [
+        "mvn",
+        "--batch-mode",
+        "--quiet",
+        f"--file={pom}",
+        goal,
+        f"-DoutputDirectory={folder}",
+    ]
     return once(folder, [pom.read_text()], lambda: run(command))
 
 

@@ -82,7 +82,7 @@ class Stack:
                 "GATEWAY_SERVER": "hypercorn",
                 "SERVICES": "sns,sqs,s3,sts,cloudformation",
                 "EAGER_SERVICE_LOADING": "1",
-                "SQS_ENDPOINT_STRATEGY": "path",
+                "SQS_ENDPOINT_STRATEGY": "off",
                 "SQS_DISABLE_CLOUDWATCH_METRICS": "1",
                 # The rest keeps it from looking for Docker, DNS or anything off this machine.
                 "DISABLE_EVENTS": "1",

@@ -48,8 +48,8 @@ struct Draft<'a> {
     account: &'a Account,
     resources: &'a Resources,
     length: usize,
-    /// Whether no pattern may reach a resource of the mapping that the statement does not name.
-    is_exclusive: bool,
+    /// For a team's policy, all of its SQS queues. No pattern may reach another resource of the mapping.
+    own: Option<&'a Names>,
     statements: Vec<Json>,
 }
 
@@ -62,7 +62,7 @@ impl Draft<'_> {
     }
 
     fn arns<'n>(&self, names: &Names, all: impl Iterator<Item = &'n String>, arn: fn(&str) -> Arn) -> Vec<String> {
-        let others = all.filter(|name| self.is_exclusive && !names.contains(*name));
+        let others = all.filter(|name| self.own.is_some_and(|own| !own.contains(*name)) && !names.contains(*name));
         let taken: BTreeSet<_> = others.filter_map(|name| name.get(..self.length)).collect();
         let cut = |name: &String| match name.get(..self.length) {
             Some(start) if !taken.contains(start) => format!("{start}*"),
@@ -177,10 +177,15 @@ fn live_names<'a>(layout: &Layout, queues: impl Iterator<Item = &'a String>) -> 
 /// the longest beginnings of them that do.
 pub fn iam(mapping: &Mapping, account: &Account, role: Role) -> Result<Json, Problem> {
     let resources = &Resources::of(&mapping.layout, &[Stage::Mirror, Stage::FULL]);
-    let is_exclusive = matches!(role, Role::Consumer(_) | Role::Producer(_));
+    let sqs_names =
+        |name: &String| [Side::Live, Side::Mirror].map(|side| mapping.layout.queue_names(name, side)).concat();
+    let own = match role {
+        Role::Consumer(queues) | Role::Producer(queues) => Some(queues.iter().flat_map(sqs_names).collect()),
+        Role::Run | Role::Apply => None,
+    };
     let longest = resources.topics.keys().chain(resources.queues.keys()).map(String::len).max().unwrap_or(LONGEST_NAME);
     let drafts = (mapping.layout.prefix.len()..=longest + 1).rev().map(|length| {
-        let mut draft = Draft { mapping, account, resources, length, is_exclusive, statements: Vec::new() };
+        let mut draft = Draft { mapping, account, resources, length, own: own.as_ref(), statements: Vec::new() };
         match role {
             Role::Run => draft.run(),
             Role::Apply => draft.apply(),

@@ -70,9 +70,10 @@ async fn the_terraform_is_formatted_and_keeps_keys_as_text() {
 }
 
 #[tokio::test]
+#[ignore = "installs the AWS provider"]
 async fn each_example_deploys_with_the_real_provider_and_leaves_plan_with_no_difference_in_aws() {
     let deploy = async |example: std::path::PathBuf| {
-        let (mut world, tofu) = (World::new().await, tool("checks", "tofu"));
+        let (mut world, tofu) = (World::new().await, tool("terraform", "tofu"));
         let text = std::fs::read_to_string(&example).unwrap();
         let is_replaced = |line: &&str| {
             ["prefix:", "region:", "provision:", "management_url:"].iter().any(|key| line.trim_start().starts_with(key))

@@ -120,12 +120,25 @@ pub struct Queue {
     #[serde(with = "duration")]
     #[schemars(with = "String")]
     pub retention: Duration,
+    /// How long a batch of its messages may wait to fill. Default: gateway.linger.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub linger: Option<Linger>,
     /// What its SQS consumer must do to count as healthy.
     #[serde(skip_serializing_if = "Thresholds::is_default")]
     pub health: Thresholds,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Linger(
+    #[serde(with = "duration")]
+    #[schemars(with = "String")]
+    pub Duration,
+);
+
 impl Queue {
+    /// Well within the time that a gateway has to stop.
+    pub const MAX_LINGER: Duration = Duration::from_secs(5);
     pub const MAX_RETENTION: Duration = Duration::from_secs(14 * 24 * 3600);
     pub const MAX_VISIBILITY: Duration = Duration::from_secs(12 * 3600);
     pub const MIN_RETENTION: Duration = Duration::from_secs(60);
@@ -145,6 +158,7 @@ impl Default for Queue {
             retention: Self::MAX_RETENTION,
             format: Format::default(),
             team: None,
+            linger: None,
             tags: Tags::new(),
             health: Thresholds::default(),
         }

@@ -266,6 +266,9 @@ fn queue(name: &str, queue: &Queue) -> Checked {
     if queue.visibility_timeout > Queue::MAX_VISIBILITY || queue.visibility_timeout.subsec_nanos() > 0 {
         return fail(&at("visibility_timeout"), "SQS does not allow this timeout", "use whole seconds, up to 12h");
     }
+    if queue.linger.is_some_and(|linger| linger.0 > Queue::MAX_LINGER) {
+        return fail(&at("linger"), "this is too long", "use up to 5s");
+    }
     if !(Duration::from_secs(1)..=Duration::from_secs(24 * 3600)).contains(&queue.health.patience) {
         return fail(&["queues", name, "health", "patience"], "this is too short or too long", "use 1s to 24h");
     }

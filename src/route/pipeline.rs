@@ -113,7 +113,7 @@ impl Pipeline {
             groups: Lanes::default(),
             twins: Lanes::default(),
             released: Vec::new(),
-            batcher: Batcher::new(route.max_bytes, shared.settings.linger),
+            batcher: Batcher::new(route.max_bytes, route.linger.unwrap_or(shared.settings.linger)),
             retries: BTreeMap::new(),
             throttled: BTreeMap::new(),
             budget: Budget::new(shared.settings.retry, now),

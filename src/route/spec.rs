@@ -1,5 +1,7 @@
 //! What a route reads, and where it sends. A change to any of this replaces the route.
 
+use std::time::Duration;
+
 use crate::{
     contract::SQS_MAX_BYTES,
     envelope::OrderBy,
@@ -8,6 +10,9 @@ use crate::{
     request::Target,
     routing::Numbers,
 };
+
+/// Nobody waits for a copy, and full batches cost a tenth.
+const MIRROR_LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
@@ -19,6 +24,8 @@ pub struct Route {
     pub order_by: Option<OrderBy>,
     pub pins: Vec<String>,
     pub numbers: Numbers,
+    /// In place of the gateway's. An ordered route and a share have none, since they hold too few messages to wait for more.
+    pub linger: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,7 +43,16 @@ pub enum Role {
 
 impl Route {
     pub(super) fn tap(applied: &Applied, tap: &Tap) -> Self {
+        let usual = (tap.side == Side::Mirror).then_some(MIRROR_LINGER);
+        let chosen = |member: &Member| Some(applied.layout.queues.get(&member.queue)?.linger?.0);
         Self {
+            linger: tap
+                .members
+                .iter()
+                .map(|member| chosen(member).or(usual))
+                .min()
+                .flatten()
+                .filter(|_| tap.order_by.is_none()),
             queue: tap.name.clone(),
             // A tap that retires goes on with the same route.
             role: Role::Tap(Tap { retired: false, ..tap.clone() }),
@@ -62,6 +78,7 @@ impl Route {
         let share = if let Stage::Share(percent @ ..100) = queue.stage { Some(percent) } else { None };
         Self {
             queue: name.into(),
+            linger: queue.linger.map(|linger| linger.0).filter(|_| share.is_none() && layout.order(queue).is_none()),
             role: Role::Take { member, share, arrivals: Arrivals::new(paths, queue) },
             target: Target::Queue(sqs_name),
             max_bytes: SQS_MAX_BYTES,
@@ -79,6 +96,7 @@ impl Route {
             target: Target::Queue(queue),
             max_bytes: SQS_MAX_BYTES,
             order_by: None,
+            linger: None,
             pins: Vec::new(),
             numbers: applied.numbers,
         }

@@ -70,3 +70,22 @@ async fn a_copy_that_cannot_be_sent_is_counted_and_never_parked() {
     gateway.await_metric("unsendable_messages_total", 1).await;
     assert_eq!((world.ready("q").await, world.ready("hopgate.parked").await), (2, 0));
 }
+
+#[tokio::test]
+async fn batches_fill_on_a_mirror_and_with_a_queues_own_linger() {
+    let batches = async |stage: &str, setting: &str| {
+        let world = World::new().await;
+        world.proxy.absorb(1);
+        let _gateway = world.run(&(world.simple("classic", stage).await + setting)).await;
+        for number in 0..50 {
+            world.publish("x", "a", number.to_string()).await;
+            sleep(seconds(0.02)).await;
+        }
+        let sizes =
+            || Vec::from_iter(world.proxy.state().calls.iter().map(|call| call.bodies.len()).filter(|size| *size > 0));
+        eventually("all are sent", async || sizes().iter().sum::<usize>() == 50).await;
+        sizes().len()
+    };
+    let (mirror, chosen) = tokio::join!(batches("mirror", ""), batches("100%", "    linger: 2s"));
+    assert!(mirror <= 15 && chosen <= 15, "{mirror} and {chosen} calls");
+}

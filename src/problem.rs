@@ -37,3 +37,35 @@ impl fmt::Display for Problem {
 pub fn one_line(error: &dyn fmt::Display) -> String {
     format!("{error:#}").replace(HELP, "; ")
 }
+
+/// The text as one word of a shell command. It has no character that a terminal would not show.
+fn shell_quote(text: &str) -> String {
+    let is_plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/%".contains(c));
+    let escaped = |byte: u8| match byte {
+        b' '..=b'~' if !b"'\\".contains(&byte) => char::from(byte).to_string(),
+        _ => format!("\\x{byte:02x}"),
+    };
+    match text {
+        _ if is_plain => text.into(),
+        _ if crate::printable(text) != text => format!("$'{}'", text.bytes().map(escaped).collect::<String>()),
+        _ => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
+/// A command about one queue, for a remedy. `start` is what comes before the name, options included.
+pub fn command(start: &str, queue: &str) -> String {
+    format!("hopgate {start}{} {}", if queue.starts_with('-') { " --" } else { "" }, shell_quote(queue))
+}
+
+/// The text with `-c FILE` in each command that it advises.
+pub fn naming_mapping(text: &str, file: Option<&str>) -> String {
+    const VERBS: &str = "apply cutover dlq doctor export finish import parked plan promote rollback run status verify";
+    let Some(file) = file else { return text.into() };
+    let is_command = |rest: &str| VERBS.split(' ').any(|verb| rest.split([' ', '`', '\n']).next() == Some(verb));
+    let mut parts = text.split("hopgate ");
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, rest| match is_command(rest) && !text.ends_with('\'') {
+        true => format!("{text}hopgate -c {} {rest}", shell_quote(file)),
+        false => format!("{text}hopgate {rest}"),
+    })
+}

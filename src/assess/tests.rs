@@ -186,8 +186,8 @@ fn frameworks_get_their_formats_and_their_machinery_stays_out() {
     }));
     let (layout, format) =
         (&assessment.layout, |(name, queue): (&String, &crate::mapping::Queue)| format!("{name} {}", queue.format));
-    let expected = "Sales nservicebus, celery celery, event_bus_orders raw, flights.delay.30000 raw, jobs raw, mail:out raw, \
-        messages symfony, orders raw, orders.DQ raw, orders.delay.5s raw, payment_error raw, submit-order masstransit, tasks dramatiq";
+    let expected = "Sales nservicebus, celery celery, event_bus_orders nservicebus, flights.delay.30000 raw, jobs raw, mail:out raw, \
+        messages symfony, orders raw, orders.DQ raw, orders.delay.5s raw, payment_error nservicebus, submit-order masstransit, tasks dramatiq";
     assert_eq!(Vec::from_iter(layout.queues.iter().map(format)).join(", "), expected);
     assert!(layout.exchanges.keys().eq([
         "Sales",

@@ -143,6 +143,7 @@ impl<'a> Poller<'a> {
         let still_applies = |name: &String, then| polls.get(name).is_some_and(|poll| rollbacks(poll) == then);
         self.subjects.retain(|name, subject| still_applies(name, subject.rollbacks));
         self.polled.looks.retain(|name, look| still_applies(name, look.rollbacks));
+        self.polled.missing.retain(|name| polls.contains_key(name));
         let hearing = locked(&self.replica.hearing);
         for (name, poll) in polls {
             let new = || Subject { rollbacks: rollbacks(poll), observer: None, due: Some(now), looked_at: None };
@@ -179,8 +180,13 @@ impl<'a> Poller<'a> {
         let failure = answer.counts.as_ref().err().map(|why| format!("SQS's counts cannot be read: {}", one_line(why)));
         failure.as_ref().filter(|_| self.polled.failure.is_none()).inspect(|failure| warn!("{failure}"));
         (self.polled.failure, self.resumes_at) = (failure, answer.answered_at + AFTER_FAILURE);
-        if let Ok(Some(counts)) = answer.counts {
-            self.answers.push((answer, counts));
+        match answer.counts {
+            Ok(Some(counts)) => {
+                self.polled.missing.remove(&answer.sqs_name);
+                self.answers.push((answer, counts));
+            }
+            Ok(None) => _ = self.polled.missing.insert(answer.sqs_name),
+            Err(_) => {}
         }
     }
 

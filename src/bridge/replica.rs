@@ -1,7 +1,7 @@
 //! What one running gateway has, and what it knows just now.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -166,6 +166,13 @@ impl Replica {
             Some(format!("{}: {}", running.route.queue, health.problem.as_deref().unwrap_or("starting")))
         });
         self.own_problems().into_iter().chain(routes).collect()
+    }
+
+    /// The queues for which it forwards nothing just now.
+    pub fn stopped_queues(&self) -> BTreeSet<String> {
+        let routes = locked(&self.routes).clone();
+        let stopped = routes.iter().filter(|running| !locked(&running.health).is_good());
+        stopped.flat_map(|running| running.route.members()).map(|member| member.queue.clone()).collect()
     }
 
     /// Everything, in the OpenMetrics text format.

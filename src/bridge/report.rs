@@ -1,7 +1,10 @@
 //! How replicas tell the commands and each other that they exist and how they are doing, so that
 //! nobody needs an address but the broker's. Each holds an exclusive queue, and publishes a report every second.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout_at;
@@ -39,6 +42,9 @@ pub struct RouteReport {
     pub health: Health,
     #[serde(rename = "drift")]
     pub rebound: u64,
+    /// The mirror copies that it could not send.
+    #[serde(default)]
+    pub unsendable: u64,
     pub members: Vec<MemberReport>,
 }
 
@@ -59,6 +65,9 @@ pub struct MemberReport {
 pub struct Polled {
     /// By SQS queue.
     pub looks: BTreeMap<String, Look>,
+    /// The SQS queues that were asked about, and do not exist.
+    #[serde(default)]
+    pub missing: BTreeSet<String>,
     pub sightings: Sightings,
     /// Why SQS cannot be polled.
     pub failure: Option<String>,

@@ -58,7 +58,13 @@ fn route_report(running: &Running, earlier: &mut Samples, latest: &mut Samples) 
         MemberReport { queue: member.queue.clone(), sent, rate, has_requests }
     });
     let (members, health) = (members.collect(), locked(&running.health).clone());
-    RouteReport { queue: route.queue.clone(), health, rebound: counters.rebound.get(), members }
+    RouteReport {
+        queue: route.queue.clone(),
+        health,
+        rebound: counters.rebound.get(),
+        unsendable: counters.unsendable.get(),
+        members,
+    }
 }
 
 /// By route, member and kind, the count of messages when the member was last marked.

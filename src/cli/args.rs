@@ -263,6 +263,9 @@ pub struct Import {
     /// The form of the assessment, which goes to standard error
     #[arg(long, value_enum, default_value_t = Format::Table)]
     pub format: Format,
+    /// Leave the queues that move as they are out of the assessment's table
+    #[arg(long)]
+    pub needs_work: bool,
     /// The AWS region, for the mapping and for quotas
     #[arg(long)]
     pub region: Option<String>,

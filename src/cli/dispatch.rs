@@ -64,13 +64,14 @@ fn author(actor: Option<String>, reason: Option<String>, command: &Command) -> A
     };
     let user = || env("USER").map_or_else(crate::host_name, |user| format!("{user}@{}", crate::host_name()));
     let cut = |text: String| text.chars().take(MAX_SIGNATURE_CHARS).collect();
-    Author { name: cut(actor.unwrap_or_else(user)), command, reason: reason.map(cut), forces }
+    Author { name: cut(actor.unwrap_or_else(user)), command, reason: reason.map(cut), forces, mapping_file: None }
 }
 
 pub fn main() -> ExitCode {
     let Cli { config, json, yes, lock_timeout, actor, reason, command } = Cli::parse();
-    let context =
-        Context { config, out: Output::new(json, yes), lock_timeout, author: author(actor, reason, &command) };
+    let mapping_file = Some(config.to_string_lossy().into_owned()).filter(|file| file != "hopgate.yaml");
+    let author = Author { mapping_file: mapping_file.clone(), ..author(actor, reason, &command) };
+    let context = Context { config, out: Output::new(json, yes, mapping_file), lock_timeout, author };
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let result = runtime.block_on(dispatch(&context, command));
         runtime.shutdown_background();

@@ -143,8 +143,8 @@ pub async fn import(context: &Context, args: Import) -> anyhow::Result<Exit> {
     out.raw(&text)?;
     match args.format {
         format if out.json || format == Format::Json => out.aside(&serde_json::to_string_pretty(&assessment)?),
-        Format::Markdown => out.aside(&markdown::assessment(&assessment)),
-        _ => out.aside(&render::assessment(&assessment)),
+        Format::Markdown => out.aside(&markdown::assessment(&assessment, args.needs_work)),
+        _ => out.aside(&render::assessment(&assessment, args.needs_work)),
     }
     Ok(Exit::Done)
 }

@@ -53,8 +53,8 @@ pub fn plan(plan: &Plan) -> String {
     )
 }
 
-pub fn assessment(assessment: &Assessment) -> String {
-    let (rows, summary, cost) = render::assessment_parts(assessment);
+pub fn assessment(assessment: &Assessment, only_work: bool) -> String {
+    let (rows, summary, cost) = render::assessment_parts(assessment, only_work);
     let line = |cells: [String; 4]| format!("| {} |\n", cells.join(" | "));
     let body: String = [ASSESSMENT_HEADER.map(Into::into), ["---"; 4].map(Into::into)]
         .into_iter()

@@ -126,7 +126,11 @@ pub async fn rollback(context: &Context, selection: &Selection, include_dlq: boo
         (selection.named(&migration.mapping.layout)?, if include_dlq { DeadLetters::All } else { DeadLetters::None });
     let (lock, mut wave) = (lock(context, &migration, &queues, "").await?, wave(context, &queues, Stage::RabbitMq));
     let waiting = count(prepare_rollback(&migration, &mut wave, dead_letters).await?, "message");
-    let warning = format!("About {waiting} will return from SQS. They land behind the newer ones in RabbitMQ.\n");
+    let ordered = wave.moves.keys().filter(|name| plan(&wave).is_ok_and(|plan| plan.next.is_ordered(name)));
+    let reordered: String =
+        ordered.map(|name| format!("warning: {name} is ordered, and this breaks its order if any return\n")).collect();
+    let warning =
+        format!("About {waiting} will return from SQS. They land behind the newer ones in RabbitMQ.\n{reordered}");
     let notes = carry_out(context, &migration, &mut wave, &lock, &warning).await?;
     let to_return = wave.moves.keys().map(|name| (name.clone(), dead_letters)).collect();
     let results: BTreeMap<_, _> = migration.return_messages(&to_return, Duration::ZERO, &on_signal()?).await?;

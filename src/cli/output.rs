@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Exit, bad_input, render};
-use crate::{change::Progress, mapping::MappingError, plan::Refused};
+use crate::{change::Progress, mapping::MappingError, plan::Refused, problem::naming_mapping};
 
 /// How a line that starts this way is coloured.
 const COLOURS: [(&str, u8); 8] = [
@@ -78,12 +78,13 @@ impl Progress for Bar {
 pub struct Output {
     pub json: bool,
     yes: bool,
+    mapping_file: Option<String>,
     bar: Arc<Bar>,
 }
 
 impl Output {
-    pub fn new(json: bool, yes: bool) -> Self {
-        Self { json, yes, bar: Arc::new(Bar { quiet: json, ..Bar::default() }) }
+    pub fn new(json: bool, yes: bool, mapping_file: Option<String>) -> Self {
+        Self { json, yes, mapping_file, bar: Arc::new(Bar { quiet: json, ..Bar::default() }) }
     }
 
     pub fn progress(&self) -> Arc<dyn Progress> {
@@ -118,13 +119,13 @@ impl Output {
     pub fn say(&self, text: &str) {
         self.bar.replace(None);
         if !self.json {
-            write(stdout(), text);
+            write(stdout(), &naming_mapping(text, self.mapping_file.as_deref()));
         }
     }
 
     pub fn aside(&self, text: &str) {
         self.bar.replace(None);
-        write(stderr(), text);
+        write(stderr(), &naming_mapping(text, self.mapping_file.as_deref()));
     }
 
     /// News of work that goes on. On a terminal, the summary stays below it.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
+use comfy_table::{ColumnConstraint, ContentArrangement, Table, Width, presets};
 
 use crate::{
     assess::{Assessment, Cost, Fit, Update, Workers},
@@ -15,6 +15,7 @@ use crate::{
     printable,
 };
 
+const LONGEST_WHOLE_NAME: u16 = 60;
 const SHOWN_MISMATCHES: usize = 5;
 
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
@@ -23,11 +24,14 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
 }
 
 pub fn findings(label: &str, findings: &[Finding]) -> String {
-    let one = |Finding { about, text, remedy, .. }: &Finding| {
-        let help = if remedy.is_empty() { String::new() } else { format!("  help: {}\n", printable(remedy)) };
-        format!("{label}: {}: {}\n{help}", printable(about), printable(text))
+    let sharing_a_remedy = |same: &[Finding]| {
+        let lines = same.iter().map(|one| format!("{label}: {}: {}\n", printable(&one.about), printable(&one.text)));
+        let help = Some(&same[0].remedy)
+            .filter(|remedy| !remedy.is_empty())
+            .map(|remedy| format!("  help: {}\n", printable(remedy)));
+        lines.chain(help).collect::<String>()
     };
-    findings.iter().map(one).collect()
+    findings.chunk_by(|a, b| a.remedy == b.remedy).map(sharing_a_remedy).collect()
 }
 
 fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>, width: Option<u16>) -> String {
@@ -37,8 +41,12 @@ fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
         .set_header(header)
         .add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
     width.map(|width| table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width));
-    // A name stays in one piece.
-    table.column_mut(0).map(|names| names.set_constraint(ColumnConstraint::ContentWidth));
+    // A name stays in one piece, unless that would leave no room for the rest.
+    let names = match table.column_max_content_widths()[0] {
+        LONGEST_WHOLE_NAME.. if width.is_some() => ColumnConstraint::Absolute(Width::Fixed(LONGEST_WHOLE_NAME)),
+        _ => ColumnConstraint::ContentWidth,
+    };
+    table.column_mut(0).map(|column| column.set_constraint(names));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt() + "\n"
 }
@@ -149,7 +157,7 @@ pub fn status(status: &Status) -> String {
     });
     if !status.exchanges.is_empty() {
         text +=
-            &format!("\n{}", table(["EXCHANGE", "TOPIC", "IN TAPS", "AMQP PUBLISHES", "PRODUCERS"], exchanges, None));
+            &format!("\n{}", table(["EXCHANGE", "TOPIC", "WAITING", "AMQP PUBLISHES", "PRODUCERS"], exchanges, None));
     }
     let work =
         status.queues.iter().filter_map(|queue| Some([queue.name.clone(), publishing(queue.publishing.as_ref()?)]));
@@ -228,9 +236,9 @@ pub fn parked(entries: &[ParkedEntry]) -> String {
 pub const ASSESSMENT_HEADER: [&str; 4] = ["Queue", "Verdict", "Why", "On SQS"];
 
 /// The rows, the summary and the cost.
-pub fn assessment_parts(assessment: &Assessment) -> (Vec<[String; 4]>, String, String) {
+pub fn assessment_parts(assessment: &Assessment, only_work: bool) -> (Vec<[String; 4]>, String, String) {
     let (mut rows, mut above) = (Vec::new(), &Vec::new());
-    for queue in &assessment.queues {
+    for queue in assessment.queues.iter().filter(|queue| !only_work || queue.verdict != Fit::Moves) {
         if std::mem::replace(&mut above, &queue.reasons) == &queue.reasons && !queue.reasons.is_empty() {
             rows.push([queue.name.clone(), queue.verdict.words().into(), "as above".into(), String::new()]);
             continue;
@@ -278,8 +286,8 @@ pub fn workers(workers: &Workers, escape: fn(&str) -> String) -> String {
     )
 }
 
-pub fn assessment(assessment: &Assessment) -> String {
-    let (rows, summary, cost) = assessment_parts(assessment);
+pub fn assessment(assessment: &Assessment, only_work: bool) -> String {
+    let (rows, summary, cost) = assessment_parts(assessment, only_work);
     format!(
         "{}\n{}{}{summary}\n{cost}\n",
         table(ASSESSMENT_HEADER, rows, Some(140)),

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     admin,
     bridge::{self, Logged, Replica},
-    migrate::{Migration, Scope},
+    migrate::{Migration, Scope, Watch},
     plan::Refused,
     problem::{Problem, one_line},
 };
@@ -118,12 +118,13 @@ pub async fn status(context: &Context, selection: &Selection, watch: bool, check
     let migration = context.migration().await?;
     let only = Some(selection.or_all(&migration.mapping.layout)?).filter(|_| !selection.is_empty());
     if !watch {
-        let status = migration.status(only.as_ref(), true).await?;
+        let status = migration.status(only.as_ref(), None).await?;
         out.result(&status, || render::status(&status))?;
         return Ok(Exit::check(!check || !status.needs_attention()));
     }
+    let mut watch = Watch::default();
     loop {
-        let status = migration.status(only.as_ref(), false).await;
+        let status = migration.status(only.as_ref(), Some(&mut watch)).await;
         if stdout().is_terminal() && !out.json {
             out.raw("\x1b[H\x1b[2J")?;
         }

@@ -178,7 +178,11 @@ impl<'a> Paths<'a> {
 
     /// Why no topic can feed this queue's live side, if that is so.
     pub fn take_only(&self, queue: &'a Queue) -> Option<String> {
-        let alone = || self.layout.orders_alone(queue).then(|| "no one topic keeps its order".to_owned());
+        let remedy = match self.layout.rules(&queue.bindings).len() {
+            1 => "; the same order_by on its exchange would lift that",
+            _ => ", since it has several exchanges",
+        };
+        let alone = || self.layout.orders_alone(queue).then(|| format!("no one topic keeps its order{remedy}"));
         self.untappable(queue).or_else(alone)
     }
 

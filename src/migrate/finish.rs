@@ -11,9 +11,9 @@ use crate::{
     format::Machinery,
     mapping::{Paths, Producers, Side, Stage},
     plan::{Applied, Arn, Finding, Op, Refused, Sightings, added_policies},
-    problem::Problem,
+    problem::{Problem, command},
     rabbitmq::Lock,
-    topology::{ENABLE_STATISTICS, Topology, is_ours, shell_quote},
+    topology::{ENABLE_STATISTICS, Topology, is_ours},
 };
 
 /// The end of a quiet period is waited for, if it is this near.
@@ -55,7 +55,7 @@ fn dependants(applied: &Applied, topology: &Topology) -> Vec<Finding> {
             needed.push(Finding::new(
                 name,
                 format!("it is at {}", queue.stage),
-                format!("move it on, or run `hopgate rollback {}`", shell_quote(name)),
+                format!("move it on, or run `{}`", command("rollback", name)),
             ));
         } else if paths.take_only(queue).is_some() || queue.bindings.is_empty() {
             let remedy = match applied.forgettable.queues.contains_key(name) {
@@ -174,8 +174,7 @@ impl Migration {
         let has_gone_back = |name: &&String| applied.stage(name) <= Stage::Mirror && applied.record(name).rollbacks > 0;
         let stranded = async |name: &String| {
             let depth = self.aws.depth(&applied.account, &applied.layout.queue_name(name, Side::Live)).await?;
-            let (count, remedy) =
-                (depth.unwrap_or_default().total(), format!("run `hopgate rollback {}`", shell_quote(name)));
+            let (count, remedy) = (depth.unwrap_or_default().total(), format!("run `{}`", command("rollback", name)));
             anyhow::Ok(
                 (count > 0).then(|| Finding::new(name, format!("{count} of its messages are still in SQS"), remedy)),
             )

@@ -27,6 +27,8 @@ pub struct Author {
     pub reason: Option<String>,
     /// Whether to advance a queue although its SQS consumer is broken.
     pub forces: bool,
+    /// The mapping's file, if the commands that are advised must name it.
+    pub mapping_file: Option<String>,
 }
 
 impl Author {

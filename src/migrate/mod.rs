@@ -23,6 +23,6 @@ pub use parked::{ParkedEntry, Replayed};
 pub use prepare::{Prepared, Scope};
 pub use promote::{Footing, Promoter, Standing, Standings};
 pub use rollback::{DeadLetters, Returned};
-pub use status::{Publishing, QueueStatus, Status};
+pub use status::{Publishing, QueueStatus, Status, Watch};
 pub use verify::{Mismatch, Outcome};
 pub use wave::Wave;

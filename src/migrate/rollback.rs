@@ -18,9 +18,9 @@ use crate::{
     consumer::Depth,
     mapping::{Side, Stage},
     plan::{Applied, Finding, Refused, Snapshot},
-    problem::one_line,
+    problem::{command, one_line},
     rabbitmq::Publisher,
-    topology::{Topology, shell_quote},
+    topology::Topology,
 };
 
 /// How long replicas get to notice a new state and drain.
@@ -50,7 +50,7 @@ pub struct Returned {
 }
 
 fn left(queue: &str, text: String, first: &str) -> Finding {
-    Finding::new(queue, text, format!("{first}run `hopgate rollback {}` again", shell_quote(queue)))
+    Finding::new(queue, text, format!("{first}run `{}` again", command("rollback", queue)))
 }
 
 impl Migration {
@@ -91,8 +91,8 @@ impl Migration {
             && !topology.keeps_dead_letters(queue, &applied.record(name).original_bindings);
         if waiting > 0 && drops && (overflows || settings.number("max-length-bytes").is_some()) {
             let remedy = format!(
-                "lift the limit, or set overflow to reject-publish; `hopgate cutover {} rabbitmq` goes back without returning them",
-                shell_quote(name)
+                "lift the limit, or set overflow to reject-publish; `{} rabbitmq` goes back without returning them",
+                command("cutover", name)
             );
             return Err(Refused::error(
                 name,

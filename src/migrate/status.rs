@@ -8,7 +8,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{migration::Migration, next_step::next_step};
+use super::{migration::Migration, next_step::next_step, parked::ParkedEntry};
 use crate::{
     bridge::{self, Polled, Report, RouteReport},
     change::for_each,
@@ -16,16 +16,25 @@ use crate::{
     flow::BreakerState,
     mapping::{Paths, Producers, Side, Stage},
     plan::{
-        Account, Applied, Finding, Hold, REQUESTS, Sighting, Sightings, Snapshot, Urgency, blind_mirror, drift,
+        Account, Applied, Finding, Hold, Moved, REQUESTS, Sighting, Sightings, Snapshot, Urgency, blind_mirror, drift,
         rebound, repairs,
     },
-    problem::one_line,
-    topology::{Topology, shell_quote},
+    problem::{command, naming_mapping, one_line},
+    topology::Topology,
 };
 
 /// Status must answer during an AWS outage too.
 const AWS_PATIENCE: Duration = Duration::from_secs(4);
 const PARKED_PEEK: usize = 1000;
+/// Of more SQS queues than this, it takes the counts that a gateway has polled.
+const ASKED_ITSELF: usize = 200;
+const SHOWN_MOVES: usize = 30;
+
+/// What someone who looks again and again remembers, so that parked messages are read only when their count changes.
+#[derive(Default)]
+pub struct Watch {
+    parked: Option<(u64, Vec<ParkedEntry>)>,
+}
 
 #[derive(Debug, Serialize)]
 pub struct Status {
@@ -36,6 +45,8 @@ pub struct Status {
     pub problems: Vec<String>,
     pub exchanges: Vec<ExchangeStatus>,
     pub queues: Vec<QueueStatus>,
+    /// The latest moves, the newest first.
+    pub history: Vec<Moved>,
 }
 
 impl Status {
@@ -132,12 +143,12 @@ impl QueueStatus {
         if let Some(Counts { depth, dead_letters }) = self.left_in_sqs {
             let flag = if dead_letters > 0 { " --include-dlq" } else { "" };
             self.warnings.push(format!(
-                "an earlier stage left {} messages and {dead_letters} dead letters in SQS: hopgate rollback {}{flag}",
+                "an earlier stage left {} messages and {dead_letters} dead letters in SQS: {}",
                 depth.total(),
-                shell_quote(name)
+                command(&format!("rollback{flag}"), name)
             ));
         } else if let Some(count @ 1..) = self.dead_letters.filter(|_| is_live) {
-            self.warnings.push(format!("it has {count} dead letters: hopgate dlq list {}", shell_quote(name)));
+            self.warnings.push(format!("it has {count} dead letters: {}", command("dlq list", name)));
         }
         if let Some(Judgement { verdict, evidence, .. }) = judgement {
             // Nobody need be reading a mirror.
@@ -148,12 +159,33 @@ impl QueueStatus {
         }
         self
     }
+
+    fn with_parked(mut self, entries: &[ParkedEntry]) -> Self {
+        let own = Vec::from_iter(entries.iter().filter(|entry| entry.to.contains(&self.name)));
+        let warning = |first: &&ParkedEntry| {
+            format!("{} of its messages are parked ({}): hopgate parked list", own.len(), first.reason)
+        };
+        self.warnings.extend(own.first().map(warning));
+        Self { parked: Some(own.len()), ..self }
+    }
+
+    /// Advises no step forwards, and says "done" of nothing, while messages cannot get through.
+    fn with_obstacles(mut self, is_missing: bool, is_failing: bool) -> Self {
+        self.warnings
+            .extend(is_missing.then(|| format!("the SQS queue {} does not exist: hopgate apply", self.sqs_queue)));
+        let goes_on = self.next == "done" || self.next.contains("hopgate cutover") || self.next.starts_with("move its");
+        if goes_on && (is_missing || is_failing) {
+            self.next = "wait until its messages get through".into();
+        }
+        self
+    }
 }
 
 impl Migration {
-    /// With `thorough`, it also asks SQS itself, compares the mapping with what is applied, and reads parked
-    /// messages to count them by queue. The board does none of that: its mapping is as old as the process.
-    pub async fn status(&self, only: Option<&BTreeSet<String>>, thorough: bool) -> anyhow::Result<Status> {
+    /// Without a `watch`, it also asks SQS itself, and compares the mapping with what is applied. The board
+    /// does neither: its viewers must add no billed calls, and its mapping is as old as the process.
+    pub async fn status(&self, only: Option<&BTreeSet<String>>, watch: Option<&mut Watch>) -> anyhow::Result<Status> {
+        let thorough = watch.is_none();
         let (topology, state) = self.broker.survey().await?;
         let (applied, aws_problem) = (&state.applied, OnceLock::new());
         let names =
@@ -162,15 +194,10 @@ impl Migration {
             .iter()
             .flat_map(|name| applied.sides_in_use(name).into_iter().map(|side| applied.layout.queue_names(name, side)));
         let in_use: Vec<_> = in_use.collect();
-        let asked = if thorough { &in_use[..] } else { &[] };
-        let (mut counts, reports) =
-            tokio::try_join!(self.counts(&applied.account, asked, &aws_problem), bridge::listen(&self.broker))?;
-        let polled = Polled::among(&reports);
-        if !thorough {
-            let fresh = polled.looks.iter().filter(|(_, look)| look.is_fresh);
-            counts = fresh.map(|(name, look)| (name.clone(), look.counts)).collect();
-        }
-        let (parked, entries) = self.parked(if thorough { PARKED_PEEK } else { 0 }).await?;
+        let (counts, missing, reports) = self.look_at_sqs(&applied.account, &in_use, thorough, &aws_problem).await?;
+        let (polled, mut once) = (Polled::among(&reports), Watch::default());
+        let (parked, entries) = self.parked_as_watched(watch.unwrap_or(&mut once), &topology).await?;
+        let is_aws_failing = aws_problem.get().is_some() || polled.failure.is_some();
         let dead_taps = if thorough { self.dead_taps(applied, &topology).await? } else { Default::default() };
 
         let mut routes: HashMap<&str, Vec<&RouteReport>> = HashMap::new();
@@ -184,13 +211,20 @@ impl Migration {
             let real = topology.queues.get(name).filter(|_| applied.layout.queues[name].bindings.is_empty());
             let publishing =
                 real.map(|real| Publishing::new(real.message_stats.publish_details.rate, sightings.queues.get(name)));
-            let parked = thorough.then(|| entries.iter().filter(|entry| entry.to.contains(name)).count());
             let next = next_step(name, &paths, &state, &topology, judgement.map(|judgement| judgement.verdict));
-            QueueStatus { publishing, parked, next, ..queue_status(name, &paths, &state, &topology, routes) }
-                .with_sqs(applied, &counts, judgement)
+            let status = QueueStatus { publishing, next, ..queue_status(name, &paths, &state, &topology, routes) };
+            let status = status.with_sqs(applied, &counts, judgement).with_parked(entries);
+            let is_missing = status.stage > Stage::RabbitMq && missing.contains(&status.sqs_queue);
+            let mut status = status.with_obstacles(
+                is_missing,
+                is_aws_failing || routes.iter().any(|route| route.health.problem.is_some()),
+            );
+            status.warnings.iter_mut().chain([&mut status.next]).for_each(|text| *text = self.advice(text));
+            status
         });
         let queues: Vec<_> = queues.collect();
         let mut exchanges = exchange_statuses(&paths, applied, &topology, &sightings);
+        exchanges.iter_mut().flat_map(|exchange| &mut exchange.why_not).for_each(|text| *text = self.advice(text));
         exchanges
             .retain(|exchange| only.is_none() || queues.iter().any(|queue| queue.exchanges.contains(&exchange.name)));
         Ok(Status {
@@ -203,10 +237,64 @@ impl Migration {
                 .into_iter()
                 .chain(dead_taps.iter().map(|tap| format!("the tap {tap} does not answer: see `hopgate plan`")))
                 .chain(aws_problem.into_inner().or(polled.failure))
+                .chain(
+                    entries
+                        .iter()
+                        .any(|entry| entry.to.is_empty())
+                        .then(|| "messages of no known queue are parked: hopgate parked list".into()),
+                )
+                .map(|text| self.advice(&text))
                 .collect(),
+            history: applied.history.0.iter().rev().take(SHOWN_MOVES).cloned().collect(),
             replicas: reports.into_iter().map(|report| report.replica).collect(),
             parked,
         })
+    }
+
+    fn advice(&self, text: &str) -> String {
+        naming_mapping(text, self.author.mapping_file.as_deref())
+    }
+
+    /// Reading them hides them for a moment, so a watch leaves them alone while a command is at work.
+    async fn parked_as_watched<'w>(
+        &self,
+        watch: &'w mut Watch,
+        topology: &Topology,
+    ) -> anyhow::Result<(u64, &'w [ParkedEntry])> {
+        let is_current = match &watch.parked {
+            Some(_) if topology.queues.contains_key(&self.broker.names.lock()) => true,
+            Some((count, _)) => *count == self.parked(0).await?.0,
+            None => false,
+        };
+        let known = watch.parked.take().filter(|_| is_current);
+        let (count, entries) = watch.parked.insert(match known {
+            Some(known) => known,
+            None => self.parked(PARKED_PEEK).await?,
+        });
+        Ok((*count, entries))
+    }
+
+    /// The counts by SQS queue, the queues that do not exist, and the gateways' reports.
+    async fn look_at_sqs(
+        &self,
+        account: &Account,
+        in_use: &[[String; 2]],
+        may_ask: bool,
+        problem: &OnceLock<String>,
+    ) -> anyhow::Result<(HashMap<String, Counts>, BTreeSet<String>, Vec<Report>)> {
+        let at_once = if may_ask && in_use.len() <= ASKED_ITSELF { in_use } else { &[] };
+        let (mut counts, reports) =
+            tokio::try_join!(self.counts(account, at_once, problem), bridge::listen(&self.broker))?;
+        let polled = Polled::among(&reports);
+        if at_once.is_empty() {
+            let fresh = polled.looks.iter().filter(|(name, look)| look.is_fresh && !polled.missing.contains(*name));
+            counts.extend(fresh.map(|(name, look)| (name.clone(), look.counts)));
+            let rest = Vec::from_iter(in_use.iter().filter(|[name, _]| may_ask && !counts.contains_key(name)).cloned());
+            counts.extend(self.counts(account, &rest, problem).await?);
+        }
+        let unanswered = in_use.iter().map(|[name, _]| name.clone()).filter(|name| !counts.contains_key(name));
+        let missing = if may_ask && problem.get().is_none() { unanswered.collect() } else { polled.missing };
+        Ok((counts, missing, reports))
     }
 
     /// By SQS queue, for each of these and its dead-letter queue. After one failure it asks no more.
@@ -308,6 +396,9 @@ fn queue_status(
     ];
     let mut warnings: Vec<_> = routes.iter().filter_map(|route| route.health.problem.clone()).collect();
     warnings.dedup();
+    if let unsent @ 1.. = routes.iter().map(|route| route.unsendable).sum::<u64>() {
+        warnings.push(format!("{unsent} copies for the mirrors of its exchange could not be sent; for large ones, set aws.bucket and restart the gateway"));
+    }
     warnings.extend(state.traffic(name).map(|traffic| traffic.description().into()));
     warnings.extend(flags.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()));
     let blind = blind_mirror(paths, topology, name).filter(|_| queue.stage == Stage::Mirror);
@@ -368,7 +459,8 @@ fn exchange_statuses(
         .filter(|(name, _)| !layout.queues.contains_key(*name) && !topology.is_incidental(name))
     {
         bindings.iter().for_each(|binding| {
-            _ = obstacles.entry(&binding.source).or_insert_with(|| format!("the queue {name:?} is not in the mapping"))
+            obstacles
+                .insert(&binding.source, format!("the queue {name:?} is not in the mapping: hopgate import --update"));
         });
     }
     let statuses = layout.exchanges.iter().map(|(name, exchange)| {

@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{
     mapping::{Layout, Paths, Producers, Queue, Side, Stage},
-    topology::{ENABLE_STATISTICS, QueueInfo, Topology, shell_quote},
+    problem::command,
+    topology::{ENABLE_STATISTICS, QueueInfo, Topology},
 };
 
 struct Gates<'a> {
@@ -228,7 +229,7 @@ impl Gates<'_> {
                     "its SQS queue {} is in use, so its name and order_by are fixed",
                     identity(&applied.layout).0
                 );
-                self.refuse(name, text, format!("restore them, or first run `hopgate rollback {}`", shell_quote(name)));
+                self.refuse(name, text, format!("restore them, or first run `{}`", command("rollback", name)));
             }
         }
         if was == Stage::Sqs && queue.stage != Stage::Sqs && rebinds {
@@ -316,7 +317,7 @@ impl Gates<'_> {
             return self.refuse(
                 name,
                 format!("sqs is reached from 100%, and it is at {was}"),
-                format!("run `hopgate cutover {} 100%` first", shell_quote(name)),
+                format!("run `{} 100%` first", command("cutover", name)),
             );
         }
         if seen.gateways == 0 {

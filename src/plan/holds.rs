@@ -6,7 +6,7 @@ use super::{
     journal::{Hold, Signature},
     state::Applied,
 };
-use crate::{mapping::Layout, topology::shell_quote};
+use crate::{mapping::Layout, problem::command};
 
 /// Keeps each held queue that the layout would move forwards where it is, and says so.
 pub fn keep_held(layout: &mut Layout, applied: &Applied) -> Vec<Finding> {
@@ -15,8 +15,7 @@ pub fn keep_held(layout: &mut Layout, applied: &Applied) -> Vec<Finding> {
         let asked = Some(queue.stage).filter(|asked| *asked > stage)?;
         queue.stage = stage;
         let text = format!("it is held at {stage} and does not go to {asked}, because {}", hold.description());
-        let remedy =
-            format!("set stage: {stage} in the mapping, or run `hopgate cutover {} {asked}`", shell_quote(name));
+        let remedy = format!("set stage: {stage} in the mapping, or run `{} {asked}`", command("cutover", name));
         Some(Finding::new(name, text, remedy))
     });
     kept.collect()

@@ -24,7 +24,7 @@ use super::{
 use crate::{
     consumer::Depth,
     mapping::{Paths, Producers, Side, Stage},
-    topology::shell_quote,
+    problem::command,
 };
 
 #[derive(Debug, Default, Serialize)]
@@ -204,7 +204,7 @@ fn notes(paths: &Paths, seen: &Seen) -> Vec<Finding> {
         notes.extend((rate > 0.0).then(|| Finding::new(name, text, "keep the gateway running until they have moved")));
     }
     for (name, queue) in &layout.queues {
-        let (applied, remedy) = (&seen.state.applied, format!("`hopgate rollback {}` returns them", shell_quote(name)));
+        let (applied, remedy) = (&seen.state.applied, format!("`{}` returns them", command("rollback", name)));
         let left =
             seen.found.queues.get(&layout.queue_name(name, Side::Live)).map_or(0, |found| Depth::of(found).total());
         if queue.stage <= Stage::Mirror && applied.stage(name) > Stage::Mirror {

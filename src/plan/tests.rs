@@ -183,8 +183,10 @@ fn the_brokers_report_beats_the_model_of_its_policies() {
     let lifted =
         json!({"policies": [{"name": "p", "pattern": "", "definition": {"delivery-limit": -1, "new-key": 1}}]});
     let reporting = |limit| json!({"type": "quorum", "effective_policy_definition": {}, "delivery_limit": limit});
-    let remedies = handover(900, &broker(reporting(json!(20)), lifted), None);
-    assert!(remedies[0].contains("--priority 1") && !remedies[0].contains("new-key"), "{remedies:?}");
+    let topology = broker(reporting(json!(20)), lifted);
+    assert_eq!(handover(900, &topology, None), [super::FIX_POLICIES]);
+    let fixes = super::policy_fixes(&Names::default(), &topology, [(&"q".into(), Vec::new())].into_iter());
+    assert!(fixes[0].priority == 1 && !fixes[0].definition.contains_key("new-key"), "{fixes:?}");
     assert_eq!(handover(900, &broker(reporting(json!("unlimited")), json!({})), None), [""; 0]);
 }
 
@@ -192,7 +194,7 @@ fn the_brokers_report_beats_the_model_of_its_policies() {
 fn a_policy_that_delays_returned_messages_is_kept_off_taps() {
     let delaying =
         json!({"policies": [{"name": "p", "pattern": "^hopgate", "definition": {"delayed-retry-type": "all"}}]});
-    assert!(handover(900, &broker(json!({}), delaying), None)[0].starts_with("exempt hopgate's queues"));
+    assert_eq!(handover(900, &broker(json!({}), delaying), None)[0], super::FIX_POLICIES);
 }
 
 #[test]

@@ -9,5 +9,5 @@ mod vhost;
 
 pub use export::{Definitions, MAX_EXPORT_BYTES};
 pub use objects::{Arguments, BindingInfo, ConsumerInfo, ExchangeInfo, Named, QueueInfo, Stats, is_ours, rule};
-pub use policy::{NewPolicy, Policy, Settings, shell_quote};
+pub use policy::{NewPolicy, Policy, Settings};
 pub use vhost::{ENABLE_STATISTICS, Nodes, Topology};

@@ -235,9 +235,3 @@ pub struct NewPolicy {
     pub priority: i64,
     pub definition: Arguments,
 }
-
-/// The text as one word of a shell command.
-pub fn shell_quote(text: &str) -> String {
-    let plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-/%".contains(c));
-    if plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}

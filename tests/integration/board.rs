@@ -55,16 +55,38 @@ impl Browser {
         self.evaluate(&format!("[...document.querySelectorAll('{selector}')].map(node => node.textContent)")).await
     }
 
+    async fn resize(&self, width: u32) {
+        let size = json!({"width": width, "height": 760, "deviceScaleFactor": 1, "mobile": false});
+        self.call(
+            Method::POST,
+            "/goog/cdp/execute",
+            json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": size}),
+        )
+        .await;
+    }
+
+    async fn await_text(&self, selector: &str, words: &str, is_there: bool) {
+        let has = async || {
+            self.texts(selector).await.as_array().unwrap().iter().any(|text| text.as_str().unwrap().contains(words))
+        };
+        eventually(&format!("{selector} has {words:?}: {is_there}"), async || has().await == is_there).await;
+    }
+
+    async fn filter(&self, text: &str) {
+        self.evaluate(&format!("(search.value = {}, search.dispatchEvent(new Event('input')))", json!(text))).await;
+    }
+
     async fn photograph(&self, name: &str) {
         let Ok(folder) = std::env::var("HOPGATE_SCREENSHOTS") else { return };
         // Time for the plots to fill.
-        sleep(seconds(25.0)).await;
-        for scheme in ["light", "dark"] {
+        sleep(seconds(12.0)).await;
+        for (width, scheme) in [390, 1120, 1600].into_iter().flat_map(|width| [(width, "light"), (width, "dark")]) {
+            self.resize(width).await;
             let media = json!({"cmd": "Emulation.setEmulatedMedia", "params": {"features": [{"name": "prefers-color-scheme", "value": scheme}]}});
             self.call(Method::POST, "/goog/cdp/execute", media).await;
             let picture = self.call(Method::GET, "/screenshot", Json::Null).await;
             std::fs::write(
-                format!("{folder}/{name}-{scheme}.png"),
+                format!("{folder}/{name}-{width}-{scheme}.png"),
                 base64::engine::general_purpose::STANDARD.decode(picture.as_str().unwrap()).unwrap(),
             )
             .unwrap();
@@ -89,7 +111,7 @@ async fn it_follows_a_cutover_and_shows_names_as_text() {
     tokio::join!(world.cutover("q 25%"), changed);
     let names = "[...document.querySelectorAll('td:first-child')].map(cell => cell.firstChild.textContent)";
     assert_eq!(browser.evaluate(names).await, json!(["q", markup]));
-    assert_eq!(browser.texts("code").await[1], format!("hopgate cutover '{markup}' 5%"));
+    assert_eq!(browser.texts(".next code").await[1], format!("hopgate cutover '{markup}' 5%"));
     assert_eq!(browser.texts("img").await, json!([]));
     let outside = format!(
         "performance.getEntriesByType('resource').filter(entry => !entry.name.startsWith('{}')).length",
@@ -139,9 +161,132 @@ async fn it_shows_a_few_queues_and_three_hundred() {
         browser.evaluate("document.querySelectorAll('.stage').length").await == 300
     })
     .await;
-    assert_eq!(browser.evaluate("document.documentElement.scrollWidth <= innerWidth").await, true);
+    for width in [390, 1120, 1600] {
+        browser.resize(width).await;
+        let is_readable =
+            "document.documentElement.scrollWidth <= innerWidth && document.querySelector('.name').offsetWidth > 140";
+        assert_eq!(browser.evaluate(is_readable).await, true, "at {width} px");
+    }
     browser.photograph("many").await;
-    browser.evaluate("(search.value = 'team-07', search.dispatchEvent(new Event('input')))").await;
-    assert_eq!(browser.texts(".stage").await.as_array().unwrap().len(), 10);
+    browser
+        .evaluate("(document.querySelectorAll('code')[200].focus(), window.before = [scrollY, document.activeElement])")
+        .await;
+    sleep(seconds(5.0)).await;
+    assert_eq!(
+        browser.evaluate("scrollY > 0 && before[0] === scrollY && before[1] === document.activeElement").await,
+        true
+    );
+    for (text, rows) in [("search-index-mirror", 1), ("mirrored", 1), ("nothing", 0), ("team-07 ", 10)] {
+        browser.filter(text).await;
+        assert_eq!(browser.texts(".stage").await.as_array().unwrap().len(), rows, "{text}");
+        browser.await_text("main", "No match", rows == 0).await;
+    }
+    browser.call(Method::POST, "/refresh", json!({})).await;
+    eventually("the filter is kept", async || browser.texts(".stage").await.as_array().unwrap().len() == 10).await;
+    browser.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn a_copied_command_works_whatever_the_name_and_the_row_follows() {
+    let (world, names) = (World::new().await, ["-dash", "a\ttab", "two  spaces"]);
+    for name in names {
+        world.queue(name).await;
+    }
+    world.mapping(&format!("queues: {{{}}}", names.map(|name| format!("{}: {{}}", json!(name))).join(", ")));
+    std::fs::rename(world.path("hopgate.yaml"), world.path("my shop.yaml")).unwrap();
+    std::os::unix::fs::symlink("my shop.yaml", world.path("shop.yaml")).unwrap();
+    let gateway = world.start("--apply -c shop.yaml").await;
+    let browser = Browser::open(&world, &gateway.url).await;
+    browser.await_text(".next code", "two  spaces", true).await;
+    let printed = world.hopgate("status -c shop.yaml").await.ok().stdout;
+    for at in 0..names.len() {
+        browser
+            .evaluate(&format!("document.querySelectorAll('tr:not(.head)')[{at}].querySelector('code').focus()"))
+            .await;
+        let keys = json!([{"type": "key", "id": "k", "actions": [{"type": "keyDown", "value": "\u{e007}"}, {"type": "keyUp", "value": "\u{e007}"}]}]);
+        browser.call(Method::POST, "/actions", json!({"actions": keys})).await;
+        let command = browser.evaluate("getSelection().toString()").await;
+        assert!(
+            command.as_str().unwrap().starts_with("hopgate -c shop.yaml cutover")
+                && printed.contains(command.as_str().unwrap()),
+            "{command}\n{printed}"
+        );
+        let script = format!("hopgate() {{ '{}' --yes \"$@\"; }}; {}", binary(), command.as_str().unwrap());
+        Ran::of(world.program("bash").args(["-c", &script])).await.ok();
+        eventually("the row follows", async || browser.texts(".stage").await[at] == "5%").await;
+    }
+    browser.await_text("#moves li", "rabbitmq → 5%", true).await;
+    browser.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn what_is_wrong_is_shown_with_its_command_until_it_is_remedied() {
+    let world = World::new().await;
+    let mapping = world.simple("classic", "100%").await;
+    for queue in ["copied", "unmapped", "gone"] {
+        world.queue(queue).await;
+        world.bind(queue, "x", "a.#").await;
+    }
+    world.queue_with("limited", json!({"x-queue-type": "quorum", "x-delivery-limit": 3})).await;
+    let bindings = "bindings: [{exchange: x, key: 'a.#'}]";
+    let gateway = world
+        .run(&format!("{mapping}  copied: {{stage: mirror, {bindings}}}\n  gone: {{{bindings}}}\n  limited: {{}}"))
+        .await;
+    let browser = Browser::open(&world, &format!("{}#attention=true", gateway.url)).await;
+    browser.await_text("main", "No queue needs attention", true).await;
+
+    world.publish("x", "a", "x".repeat(2 << 20)).await;
+    browser.await_text(".warning", "1 of its messages are parked (", true).await;
+    browser.await_text(".warning", "copies for the mirrors", true).await;
+    assert_eq!(serde_json::from_str::<Json>(&gateway.get("status").await.1).unwrap()["queues"][3]["parked"], 1);
+    world.api(Method::DELETE, "queues/VHOST/hopgate.parked/contents", Json::Null).await;
+    browser.await_text(".warning", "are parked", false).await;
+
+    world.sqs.send_message().queue_url(world.queue_url("q-dlq")).message_body("dead").send().await.unwrap();
+    browser.await_text(".warning code", "hopgate dlq list q", true).await;
+    world.sqs.delete_queue().queue_url(world.queue_url("q")).send().await.unwrap();
+    browser.await_text(".warning", "-q does not exist", true).await;
+    world.hopgate("apply --yes").await.ok();
+    browser.await_text(".warning", "-q does not exist", false).await;
+
+    browser.evaluate("attention.click()").await;
+    browser.await_text(".next code", "hopgate cutover --fix-policies limited 5%", true).await;
+    world.proxy.inject(Fault::Down);
+    browser.await_text(".next", "hopgate cutover", false).await;
+    world.proxy.inject(Fault::None);
+    world.cutover("q mirror").await;
+    browser.await_text(".warning code", "hopgate rollback --include-dlq q", true).await;
+    world.api(Method::DELETE, "queues/VHOST/gone", Json::Null).await;
+    browser.await_text(".next", "the broker has no such queue", true).await;
+    browser.await_text(".producers code", "hopgate import --update", true).await;
+    browser.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn figures_that_have_stopped_say_so_and_why() {
+    let mut world = World::new().await;
+    let mapping = world.simple("classic", "100%").await;
+    let [amqp, management] = [Relay::start(world.port, &[]).await, Relay::start(world.port + 1, &[]).await];
+    world.env.push(("RABBITMQ_URL", world.url(amqp.port)));
+    world.env.push(("RABBITMQ_MANAGEMENT_URL", format!("http://127.0.0.1:{}", management.port)));
+    let gateway = world.run(&mapping).await;
+    let link = Relay::start(gateway.url.trim_end_matches('/').rsplit(':').next().unwrap().parse().unwrap(), &[]).await;
+    let browser = Browser::open(&world, &format!("http://127.0.0.1:{}/", link.port)).await;
+    browser.await_text(".stage", "100%", true).await;
+    for (relay, cause) in [(&link, "The gateway does not answer"), (&management, "RabbitMQ ")] {
+        relay.stall(true);
+        browser.await_text("#problems li", cause, true).await;
+        browser.await_text("#problems li", "s old", true).await;
+        relay.stall(false);
+        browser.await_text("#problems li", "Not up to date", false).await;
+    }
+    for relay in [&amqp, &management] {
+        relay.stall(true);
+        relay.cut();
+    }
+    browser.await_text("#problems li", "forwards nothing for q", true).await;
     browser.close().await;
 }

@@ -159,3 +159,15 @@ async fn corpus_topic_cases_agree_with_route() {
     println!("{cases} cases");
     assert!(cases > 0);
 }
+
+#[tokio::test]
+async fn the_assessment_can_show_only_what_needs_work_and_survives_a_long_name() {
+    let (world, long) = (World::new().await, "n".repeat(255));
+    let queues = json!([{"name": "plain"}, {"name": long, "arguments": {"x-queue-type": "stream"}}]);
+    world.write("definitions.json", json!({"queues": queues}).to_string());
+    let table = world.hopgate("import definitions.json --needs-work").await.ok().stderr;
+    assert!(
+        !table.contains("plain") && table.contains("stream") && table.lines().all(|line| line.len() <= 200),
+        "{table}"
+    );
+}

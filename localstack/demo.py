@@ -153,7 +153,7 @@ def migrate(stack: ExitStack) -> None:
         stack.enter_context(running(old_consumer(queue)))
     with running(producer):
         with running(old_consumer("billing")):
-            say("Promote two queues while orders keep coming. The new consumer of shipping is broken")
+            say("Promote two queues under traffic. The new consumer of shipping is broken")
             hopgate("promote --team checkout --steps 25,50 --soak 5s --yes", exit_code=3)
         say("The old consumer of billing has stopped, so billing can leave RabbitMQ")
         hopgate("cutover billing sqs --yes")

@@ -26,6 +26,8 @@ fn tags(tags: &Tags) -> Option<(&'static str, Json)> {
 
 pub(super) fn topic(name: &str, topic: &TopicSpec) -> Json {
     let mut properties = topic.attributes();
+    // CloudFormation takes a number as text too, and LocalStack only so.
+    properties.entry("MaximumMessageSize").and_modify(|size| *size = size.to_string().into());
     properties.extend(tags(&topic.tags).into_iter().chain([("TopicName", json!(name))]));
     json!({"Type": "AWS::SNS::Topic", "Properties": properties})
 }

@@ -120,7 +120,7 @@ async fn dead_letters_are_listed_replayed_and_rolled_back_whole() {
 
         dead_letter(&world, queues, 4).await;
         world.hopgate("rollback q --yes").await.expect(0, "keeps 4");
-        world.hopgate("status").await.expect(0, "4 dead letters in SQS: hopgate rollback q --include-dlq");
+        world.hopgate("status").await.expect(0, "4 dead letters in SQS: hopgate rollback --include-dlq q");
         let command = if order.is_empty() { "rollback q --include-dlq --yes" } else { "dlq replay q --yes" };
         world.hopgate(command).await.expect(0, "4 messages");
         assert_eq!((world.ready("q").await, world.sqs_depth(queues[1]).await), (4, 0));

@@ -18,7 +18,7 @@ async fn set_filter(world: &World, filter: &str) {
 /// Gives the queue hopgate's own statement, and this one.
 async fn add_statement(world: &World, queue: &str, statement: &Json) {
     let mut policy: Json = serde_json::from_str(&world.sqs_attribute(queue, "Policy").await).unwrap();
-    policy["Statement"] = json!([policy["Statement"][0], statement]);
+    policy["Statement"] = json!([policy["Statement"][0], policy["Statement"][1], statement]);
     let request = world.sqs.set_queue_attributes().queue_url(world.queue_url(queue));
     request.attributes(QueueAttributeName::Policy, policy.to_string()).send().await.unwrap();
 }

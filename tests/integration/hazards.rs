@@ -39,7 +39,7 @@ async fn the_brokers_own_delivery_limit_decides_now_and_while_running() {
     world.api(Method::DELETE, "policies/VHOST/hopgate-take-q", Json::Null).await;
     eventually("it stops taking", async || gateway.get("readyz").await.1.contains("after 20 redeliveries")).await;
     world.publish("", "q", "waits").await;
-    world.hopgate("plan").await.expect(3, "lift the limit");
+    world.hopgate("plan").await.expect(3, "--fix-policies");
     assert_eq!((world.ready("q").await, world.proxy.accepted("q").len()), (1, 5));
 }
 

@@ -129,7 +129,10 @@ async fn a_deleted_queue_blocks_no_other() {
     world.hopgate("rollback q --yes").await.ok();
     world.hopgate("apply --yes").await.ok();
     let status = world.hopgate("status --json").await.ok().json();
-    assert_eq!([&status["queues"][0]["next"], &status["queues"][2]["next"]], ["missing from the broker", "done"]);
+    assert_eq!(
+        [&status["queues"][0]["next"], &status["queues"][2]["next"]],
+        ["missing from the broker: start the application that declares it", "done"]
+    );
     gateway.await_ready(true).await;
 }
 

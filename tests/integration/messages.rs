@@ -102,9 +102,12 @@ async fn awkward_messages_arrive_and_can_be_rebuilt_on_both_paths() {
     };
     for (original, id) in originals.iter().zip(cases.iter().map(|case| case.0).chain(["huge"])) {
         let [mut taken, mut tapped] = [find(&taken, id), find(&tapped, id)];
-        assert_eq!(&taken.decode().unwrap(), original, "{id}");
+        assert_eq!([&taken.decode().unwrap(), &tapped.decode().unwrap()], [original; 2], "{id}");
         for envelope in [&mut taken, &mut tapped] {
-            envelope.attributes.retain(|(name, _)| name != "hopgate_to");
+            // Each path reads the clock for a deadline by itself.
+            let has_deadline = envelope.attribute("expires_at").is_some();
+            let may_differ = |name: &str| has_deadline && ["expires_at", "hopgate_amqp"].contains(&name);
+            envelope.attributes.retain(|(name, _)| name != "hopgate_to" && !may_differ(name));
         }
         assert_eq!(taken, tapped, "{id} has one format on both paths");
     }

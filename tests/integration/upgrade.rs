@@ -52,7 +52,8 @@ async fn the_mapping_the_state_and_all_messages_of_the_first_release_open() {
     assert_eq!(world.bodies("q", 1).await, ["parked"]);
 
     let changes = world.hopgate("apply --yes --json").await.ok().json()["changes"].to_string();
-    assert!(changes.contains("hopgate.drift.q, which is no longer used") && !changes.contains("aws"), "{changes}");
+    assert!(changes.contains("hopgate.drift.q, which is no longer used"), "{changes}");
+    assert_eq!(changes.matches("\"aws\"").count(), changes.matches(": Policy\"").count(), "only plain HTTP is refused");
     world.hopgate("plan").await.ok();
 
     let mut request = world

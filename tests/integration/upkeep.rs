@@ -157,7 +157,7 @@ async fn a_dead_tap_is_reported_and_replaced() {
     spoil(&world, &world.live_tap().await).await;
     eventually("it is not ready", async || gateway.get("readyz").await.1.contains("does not answer")).await;
     world.publish("", "work", "unaffected").await;
-    assert_eq!(world.bodies("work", 1).await, ["unaffected"]);
+    eventually("the other queue flows", async || world.sqs_depth("work").await > 0).await;
     world.hopgate("status").await.expect(0, "does not answer");
     world.hopgate("plan").await.expect(3, "this tap does not answer");
     world.hopgate("apply --yes").await.ok();
@@ -165,6 +165,8 @@ async fn a_dead_tap_is_reported_and_replaced() {
     world.publish("x", "a", "arrives").await;
     assert_eq!(world.bodies("q", 1).await, ["arrives"]);
     world.hopgate("plan").await.ok();
+    // Leaving a dead queue makes the broker end the whole connection, which repeats what is in flight then.
+    assert!(world.sqs_depth("work").await <= 2);
 }
 
 #[tokio::test]

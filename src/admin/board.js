@@ -116,7 +116,7 @@ function row(queue) {
     element("td", tone(queue.stage), element("span", "stage", queue.stage), measured,
       queue.promoting_to && element("small", "", `on its way to ${queue.promoting_to}`)),
     side(queue, "rabbitmq", (state) => state.rabbitmq_rate, (state) => state.rabbitmq_depth,
-      [queue.rabbitmq_depth === null ? "no RabbitMQ queue" : count(queue.old_consumers, "old consumer")]),
+      [queue.rabbitmq_depth === null ? "no figures" : count(queue.old_consumers, "old consumer")]),
     side(queue, "sqs", (state) => state.sqs_rate, sqsDepth,
       [queue.sqs_queue, queue.verdict && `consumer ${queue.verdict}: ${queue.evidence}`]),
     element("td", "next", element("small", "", advice(queue.next)), warnings)));

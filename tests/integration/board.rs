@@ -129,7 +129,8 @@ async fn it_follows_a_cutover_and_shows_names_as_text() {
 #[tokio::test]
 #[ignore = "needs Chromium"]
 async fn it_shows_a_few_queues_and_three_hundred() {
-    let world = World::new().await;
+    // The README's picture is taken here.
+    let world = World::called("shop".into(), setting("HOPGATE_STACK_PORT").parse().unwrap()).await;
     world.proxy.absorb(20);
     world.exchange("orders", "topic").await;
     let mut mapping = "exchanges:\n  orders: {type: topic}\nqueues:\n".to_owned();

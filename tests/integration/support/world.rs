@@ -95,11 +95,15 @@ impl World {
     }
 
     pub async fn on(port: u16) -> Self {
+        Self::called(format!("t{:06x}", fastrand::u32(..1 << 24)), port).await
+    }
+
+    pub async fn called(id: String, port: u16) -> Self {
         let credentials = aws_sdk_sqs::config::Credentials::new("test", "test", None, None, "tests");
         let aws = aws_config::defaults(aws_config::BehaviorVersion::latest()).endpoint_url(setting("AWS_ENDPOINT_URL"));
         let aws = aws.region("eu-west-1").credentials_provider(credentials).load().await;
         let world = Self {
-            id: format!("t{:06x}", fastrand::u32(..1 << 24)),
+            id,
             port,
             proxy: Proxy::start().await,
             sqs: aws_sdk_sqs::Client::new(&aws),

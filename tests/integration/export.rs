@@ -75,16 +75,8 @@ async fn each_example_deploys_with_the_real_provider_and_leaves_plan_with_no_dif
     let deploy = async |example: std::path::PathBuf| {
         let (mut world, tofu) = (World::new().await, tool("terraform", "tofu"));
         let text = std::fs::read_to_string(&example).unwrap();
-        let is_replaced = |line: &&str| {
-            ["prefix:", "region:", "provision:", "management_url:"].iter().any(|key| line.trim_start().starts_with(key))
-        };
-        let text = Vec::from_iter(text.lines().filter(|line| !is_replaced(line))).join("\n");
-        let settings = format!("aws:\n  prefix: {}-\n  tags: {{cost-centre: a b}}\n", world.id);
-        world.write(
-            "hopgate.yaml",
-            text.replace("aws:\n", &settings)
-                .replace("rabbitmq:\n  url", "rabbitmq:\n  management_url: ${RABBITMQ_MANAGEMENT_URL}\n  url"),
-        );
+        // Only the exchanges and queues, so that no address of the example's is used.
+        world.mapping(&format!("  tags: {{cost-centre: a b}}{}", &text[text.find("\nexchanges:").unwrap()..]));
         let exported = async |world: &World, flags: &str| {
             world.write("main.tf", world.hopgate(&format!("export terraform {flags}")).await.ok().stdout);
         };

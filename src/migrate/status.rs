@@ -372,7 +372,12 @@ fn queue_status(
     let sqs_rate = members.clone().fold(0.0, |sum, member| sum + member.rate);
     let share = match queue.stage {
         Stage::Share(..100) => routes.iter().find_map(|route| route.health.share),
-        Stage::Share(_) if rabbitmq_rate > 0.0 => Some((100.0 * sqs_rate / rabbitmq_rate).min(100.0)),
+        // The broker's rate lags, so it can outlast the traffic.
+        Stage::Share(_)
+            if rabbitmq_rate > 0.0 && (sqs_rate > 0.0 || routes.iter().any(|route| route.health.has_stepped_back)) =>
+        {
+            Some((100.0 * sqs_rate / rabbitmq_rate).min(100.0))
+        }
         Stage::Sqs if sqs_rate > 0.0 => Some(100.0),
         _ => None,
     };

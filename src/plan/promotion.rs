@@ -96,6 +96,9 @@ impl Course {
             _ if matches!(stage, Stage::Share(..100)) && !has_old_consumers => Decision::Wait(
                 "a share takes nothing while no old consumer reads; start one, or use --steps 100".into(),
             ),
+            Some(new) if new.verdict == Verdict::Unproven => {
+                Decision::Wait("its SQS consumer is unproven: it has yet to handle enough at this stage".into())
+            }
             Some(other) => Decision::Wait(format!("its SQS consumer is {}", other.verdict)),
             None => Decision::Wait("there is no verdict on its SQS consumer yet".into()),
         }

@@ -1,13 +1,21 @@
-//! One batch to a topic or a queue, and the result of each entry.
+//! Batches to a topic or a queue, and the result of each entry.
+
+use std::time::{Duration, Instant};
 
 use aws_smithy_runtime_api::client::orchestrator::HttpRequest;
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 
 use super::{body, client::Aws};
 use crate::{
+    contract::SQS_MAX_BYTES,
+    flow::Batcher,
     plan::{Account, Arn},
-    request::{Entry, Failure, Sent, Target},
+    request::{Entry, Failure, FailureKind, Sent, Target},
 };
+
+/// Of one call to `send_all`.
+const BATCHES_AT_ONCE: usize = 100;
 
 /// Puts a body in place of the one that the SDK made, before it is signed.
 fn with_body(body: Vec<u8>) -> impl Fn(&mut HttpRequest) + Send + Sync {
@@ -31,6 +39,29 @@ impl Aws {
                     self.sqs.get_queue_attributes().queue_url(self.queue_url_once(account, name).await?).send().await;
                 reply.map(drop).map_err(|error| Failure::of("sqs:GetQueueAttributes", name, &error))
             }
+        }
+    }
+
+    /// Makes one attempt at any number of entries. A FIFO queue gets them in order.
+    pub async fn send_all(&self, account: &Account, queue: &str, entries: &[Entry]) -> Vec<Result<(), Failure>> {
+        let (target, mut batcher) = (&Target::Queue(queue.into()), Batcher::new(SQS_MAX_BYTES, Duration::ZERO));
+        entries.iter().for_each(|entry| batcher.push(entry, entry.envelope.size(), Instant::now()));
+        let batches = std::iter::from_fn(|| Some(batcher.pop()).filter(|batch| !batch.is_empty()));
+        let sends = Vec::from_iter(batches.map(|batch| self.send_or_split(account, target, batch)));
+        stream::iter(sends).buffered(if queue.ends_with(".fifo") { 1 } else { BATCHES_AT_ONCE }).concat().await
+    }
+
+    /// If AWS refuses the whole request because of one entry, each gets a request to itself.
+    async fn send_or_split(&self, account: &Account, target: &Target, batch: Vec<&Entry>) -> Vec<Result<(), Failure>> {
+        match self.send(account, target, &batch).await {
+            Err(failure) if failure.kind == FailureKind::BadMessage && batch.len() > 1 => {
+                let mut results = Vec::new();
+                for entry in batch {
+                    results.extend(self.send(account, target, &[entry]).await.unwrap_or_else(|why| vec![Err(why)]));
+                }
+                results
+            }
+            sent => sent.unwrap_or_else(|failure| vec![Err(failure); batch.len()]),
         }
     }
 

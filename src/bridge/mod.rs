@@ -22,7 +22,7 @@ mod upkeep;
 mod way_back;
 
 pub use gateway::run;
-pub use pump::{Destination, Left, Pump};
+pub use pump::{Destination, Left, Pump, Pumped};
 pub use replica::Replica;
 pub use report::{Polled, Report, RouteReport, listen};
 pub use upkeep::Logged;

@@ -1,23 +1,28 @@
 //! Moves messages out of an SQS queue: for early producers, a rollback, and a replay of dead letters.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use anyhow::anyhow;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::way_back::WayBack;
 use crate::{
     aws::{Aws, Received},
-    contract::SQS_MAX_BYTES,
+    contract::{MAX_BATCH_ENTRIES, SQS_MAX_BYTES},
     envelope::{Deadline, Envelope, Room, returned},
     format::{Format, Rebuilt, Sending},
     plan::Account,
     rabbitmq::{PublishError, Publisher},
-    request::{Entry, FailureKind, Target},
+    request::{Entry, Failure, FailureKind},
 };
 
 /// How long a received message stays hidden. It is renewed for as long as the destination takes.
 const HIDE: Duration = Duration::from_secs(30);
+/// The readers that all the pumps of a process may add to their first ones. Each has one call in flight.
+static SPARE_READERS: Semaphore = Semaphore::const_new(192);
+/// So a small backlog makes few calls that find nothing.
+const FULL_BATCHES_PER_READER: usize = 3;
 
 pub enum Destination<'a> {
     /// A user's exchange. What no binding matches is dropped, as it is for any producer.
@@ -64,8 +69,27 @@ type Passed = Result<(), PublishError>;
 impl Pump<'_> {
     pub const ANY_TIME: std::ops::Range<u64> = 0..u64::MAX;
 
+    /// Moves batches side by side, starting with this many readers. More join while the batches are full,
+    /// and leave when they are not. Each reader ends when `goes_on` says no to the result of its batch.
+    pub async fn run(&self, readers: usize, poll: Duration, mut goes_on: impl FnMut(anyhow::Result<Pumped>) -> bool) {
+        let read = |spare: Option<SemaphorePermit<'static>>| async move { (self.once(poll).await, spare) };
+        let (mut reading, mut full_batches) = (FuturesUnordered::from_iter((0..readers).map(|_| read(None))), 0);
+        while let Some((result, spare)) = reading.next().await {
+            let received = result.as_ref().map_or(0, |pumped| pumped.received);
+            if !goes_on(result) || spare.is_some() && received < MAX_BATCH_ENTRIES / 2 {
+                continue;
+            }
+            reading.push(read(spare));
+            full_batches += usize::from(received == MAX_BATCH_ENTRIES);
+            if full_batches == FULL_BATCHES_PER_READER {
+                full_batches = 0;
+                reading.extend(SPARE_READERS.try_acquire().ok().map(|spare| read(Some(spare))));
+            }
+        }
+    }
+
     /// Moves one batch. A message is deleted only after its destination has confirmed it.
-    pub async fn once(&self, poll: Duration) -> anyhow::Result<Pumped> {
+    async fn once(&self, poll: Duration) -> anyhow::Result<Pumped> {
         if let Destination::Exchange(publisher, _) | Destination::Back(publisher, ..) = self.to {
             publisher.ready().await?;
         }
@@ -81,7 +105,7 @@ impl Pump<'_> {
         tokio::select! { pumped = self.transfer(&received) => pumped, never = keep_hidden => never }
     }
 
-    async fn transfer(&self, received: &[Received]) -> anyhow::Result<Pumped> {
+    async fn transfer<'r>(&self, received: &'r [Received]) -> anyhow::Result<Pumped> {
         let (meant, others): (Vec<_>, Vec<_>) =
             received.iter().partition(|one| self.sent_within.contains(&one.sent_at));
         let (mut left, mut expired) = (Vec::from_iter(others.into_iter().map(|one| leave(one, None))), 0);
@@ -96,17 +120,15 @@ impl Pump<'_> {
                 Vec::from_iter(rebuilt.into_iter().zip(publisher.publish_all(exchange, &messages, false).await))
             }
             Destination::Back(publisher, way_back, format) => {
-                let (mut results, mut by_exchange) = (Vec::new(), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());
-                for (one, mut rebuilt) in self.rebuild_all(&meant, format, &mut left).await {
-                    rebuilt.deadline = rebuilt.deadline.or_else(|| Deadline::of(&rebuilt.message, || one.sent_at));
-                    let (exchange, message) = way_back.address(rebuilt, format).await?;
-                    expired += usize::from(way_back.is_for_expired(exchange));
-                    by_exchange.entry(exchange).or_default().extend([(one, message)]);
-                }
-                for (exchange, (rebuilt, messages)) in by_exchange {
-                    results.extend(rebuilt.into_iter().zip(publisher.publish_all(exchange, &messages, true).await));
-                }
-                results
+                let with_deadline = |(one, Rebuilt { message, deadline }): (&'r Received, _)| {
+                    let deadline = deadline.or_else(|| Deadline::of(&message, || one.sent_at));
+                    (one, Rebuilt { message, deadline })
+                };
+                let (rebuilt, messages): (Vec<_>, Vec<_>) =
+                    self.rebuild_all(&meant, format, &mut left).await.into_iter().map(with_deadline).unzip();
+                let results;
+                (results, expired) = way_back.publish_all(publisher, messages, format).await?;
+                Vec::from_iter(rebuilt.into_iter().zip(results))
             }
             Destination::Queue { sqs_name, queue, format } => {
                 let (outdated, current): (Vec<_>, Vec<_>) =
@@ -171,19 +193,11 @@ impl Pump<'_> {
             let group = one.group.clone().filter(|_| queue.ends_with(".fifo"));
             Entry { envelope: envelope.clone(), fifo: group.map(|group| (group, one.id.clone())) }
         };
-        let (entries, target, mut results) =
-            (Vec::from_iter(received.iter().map(entry)), Target::Queue(queue.into()), Vec::new());
-        let fits = entries.iter().map(|entry| entry.envelope.size()).sum::<usize>() <= SQS_MAX_BYTES;
-        for batch in entries.chunks(if fits { entries.len().max(1) } else { 1 }) {
-            let sent = self.aws.send(self.account, &target, &Vec::from_iter(batch)).await;
-            let each = sent.unwrap_or_else(|failure| vec![Err(failure); batch.len()]);
-            results.extend(each.into_iter().map(|result| {
-                result.map_err(|failure| match failure.kind {
-                    FailureKind::BadMessage => PublishError::Unsendable(failure.into()),
-                    _ => anyhow!(failure).into(),
-                })
-            }));
-        }
-        results
+        let results = self.aws.send_all(self.account, queue, &Vec::from_iter(received.iter().map(entry))).await;
+        let error = |failure: Failure| match failure.kind {
+            FailureKind::BadMessage => PublishError::Unsendable(failure.into()),
+            _ => anyhow!(failure).into(),
+        };
+        results.into_iter().map(|result| result.map_err(error)).collect()
     }
 }

@@ -1,5 +1,7 @@
 //! The exchanges through which messages return to one queue.
 
+use std::collections::BTreeMap;
+
 use serde_json::json;
 use tokio::sync::OnceCell;
 
@@ -9,7 +11,7 @@ use crate::{
     mapping::ExchangeKind,
     message::Message,
     plan::{Bind, Op},
-    rabbitmq::Broker,
+    rabbitmq::{Broker, PublishError, Publisher},
 };
 
 pub struct WayBack<'a> {
@@ -32,8 +34,27 @@ impl<'a> WayBack<'a> {
         Ok(Self { broker, queue, exchange, for_expired: OnceCell::new() })
     }
 
+    /// Gives each message's result, and how many of them had no time left. Those for the queue keep their order.
+    pub async fn publish_all(
+        &self,
+        publisher: &Publisher,
+        messages: Vec<Rebuilt>,
+        format: Format,
+    ) -> anyhow::Result<(Vec<Result<(), PublishError>>, usize)> {
+        let (mut by_exchange, mut results, mut expired) = (BTreeMap::<_, (Vec<_>, Vec<_>)>::new(), BTreeMap::new(), 0);
+        for (at, rebuilt) in messages.into_iter().enumerate() {
+            let (exchange, message) = self.address(rebuilt, format).await?;
+            expired += usize::from(self.for_expired.get().is_some_and(|name| name == exchange));
+            by_exchange.entry(exchange).or_default().extend([(at, message)]);
+        }
+        for (exchange, (places, messages)) in by_exchange {
+            results.extend(places.into_iter().zip(publisher.publish_all(exchange, &messages, true).await));
+        }
+        Ok((results.into_values().collect(), expired))
+    }
+
     /// The exchange to publish to, and the message for it. It keeps what is left of its time.
-    pub async fn address(
+    async fn address(
         &self,
         Rebuilt { mut message, deadline }: Rebuilt,
         format: Format,
@@ -46,10 +67,6 @@ impl<'a> WayBack<'a> {
         } else {
             (&self.exchange, returned::wrap(message))
         })
-    }
-
-    pub(super) fn is_for_expired(&self, exchange: &str) -> bool {
-        self.for_expired.get().is_some_and(|name| name == exchange)
     }
 
     /// The queue itself would still give a message with no time left to a consumer that is waiting. So such

@@ -1,25 +1,18 @@
-//! Looks at parked messages, and sends them to the queues that missed them.
+//! Reads parked messages, and finds the queues that missed them.
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use serde::Serialize;
 
 use super::migration::Migration;
 use crate::{
-    bridge::WayBack,
-    contract::SQS_MAX_BYTES,
-    envelope::{Deadline, Identity, Parked, Room, returned},
-    flow::Ack,
-    format::{Rebuilt, Sending},
-    mapping::{Paths, Side, Stage},
+    envelope::{Parked, returned},
+    mapping::{Paths, Stage},
     message::{Field, Message, Property, Raw, Value},
     plan::Applied,
-    problem::one_line,
-    rabbitmq::{Lock, Publisher},
-    request::{Entry, Target},
 };
 
 /// How long to wait for a message that was counted. Another command may have taken it.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+pub(super) const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// A parked message, without its body.
 #[derive(Debug, Serialize)]
@@ -33,23 +26,16 @@ pub struct ParkedEntry {
     pub bytes: usize,
 }
 
-#[derive(Debug, Default, Serialize)]
-pub struct Replayed {
-    pub replayed: usize,
-    /// The messages that stay parked, each with why.
-    pub left: Vec<ParkedEntry>,
-}
-
 /// A parked message, and its original if that can be decoded.
-struct Item {
-    parked: Parked,
-    message: anyhow::Result<Message>,
+pub(super) struct Item {
+    pub parked: Parked,
+    pub message: anyhow::Result<Message>,
     /// When it was parked, in milliseconds since 1970, if that is known.
-    parked_at: Option<u64>,
+    pub parked_at: Option<u64>,
 }
 
 impl Item {
-    fn entry(&self) -> ParkedEntry {
+    pub fn entry(&self) -> ParkedEntry {
         let Parked { reason, source, to, original } = self.parked.clone();
         let (blank, text) = (Message::default(), |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned());
         let message = self.message.as_ref().unwrap_or(&blank);
@@ -66,7 +52,7 @@ impl Item {
 }
 
 impl Migration {
-    fn item(&self, raw: Raw, applied: &Applied, paths: &Paths) -> Item {
+    pub(super) fn item(&self, raw: Raw, applied: &Applied, paths: &Paths) -> Item {
         let outer = raw.decode();
         let wrapped = outer
             .as_ref()
@@ -135,106 +121,21 @@ impl Migration {
 
     /// The count of parked messages, and the first of them. They stay parked.
     pub async fn parked(&self, limit: usize) -> anyhow::Result<(u64, Vec<ParkedEntry>)> {
-        let (queue, state) = (self.broker.names.parked(), self.broker.store().load().await?);
-        let Some(counts) = self.broker.admin.counts(&queue).await? else {
-            return Ok((0, Vec::new()));
-        };
-        let (inlet, paths, mut entries) =
-            (self.broker.admin.inlet().await?, Paths::new(&state.applied.layout), Vec::new());
-        // With a consumer, and not by fetching, so that `finish` can see that messages are held.
-        let wanted = u16::try_from(limit.min(counts.ready as usize)).unwrap_or(u16::MAX);
-        if wanted > 0 {
-            inlet.consume(&queue, wanted, false).await?;
+        let queue = self.broker.names.parked();
+        let count = self.broker.admin.counts(&queue).await?.unwrap_or_default().ready;
+        let wanted = u16::try_from(limit.min(count as usize)).unwrap_or(u16::MAX);
+        if wanted == 0 {
+            return Ok((count, Vec::new()));
         }
+        let (state, inlet) = (self.broker.store().load().await?, self.broker.admin.inlet().await?);
+        let (paths, mut entries) = (Paths::new(&state.applied.layout), Vec::new());
+        // With a consumer, and not by fetching, so that `finish` can see that messages are held.
+        inlet.consume(&queue, wanted, false).await?;
         while entries.len() < wanted.into() {
             let Ok(Some(delivery)) = tokio::time::timeout(PATIENCE, inlet.next()).await else { break };
             entries.push(self.item(delivery.raw, &state.applied, &paths).entry());
         }
         inlet.close().await;
-        Ok((counts.ready, entries))
-    }
-
-    /// Tries each parked message once. `fallback` gets those whose queues are unknown. The lock keeps
-    /// stages as they are, and other commands away from the parking queue and from the way back.
-    pub async fn replay(&self, fallback: Option<&str>, _: &Lock) -> anyhow::Result<Replayed> {
-        let (queue, state) = (self.broker.names.parked(), self.broker.store().load().await?);
-        let count = self.broker.admin.counts(&queue).await?.unwrap_or_default().ready;
-        let (inlet, paths) = (self.broker.admin.inlet().await?, Paths::new(&state.applied.layout));
-        let (publisher, mut result) = (Publisher::new(&self.broker.connector, "replay"), Replayed::default());
-        self.progress.begin("Replaying", count as usize);
-        for _ in 0..count {
-            let Some(delivery) = inlet.get(&queue).await? else { break };
-            let mut item = self.item(delivery.raw, &state.applied, &paths);
-            let to = if item.parked.to.is_empty() {
-                Vec::from_iter(fallback.map(Into::into))
-            } else {
-                std::mem::take(&mut item.parked.to)
-            };
-            if to.is_empty() {
-                item.parked.reason += "; name its queue with --to";
-            }
-            for name in &to {
-                let sent = match &item.message {
-                    Ok(message) => {
-                        let deadline = Deadline::of(message, || item.parked_at.unwrap_or_else(crate::unix_millis));
-                        self.resend(&state.applied, &publisher, name, Rebuilt { message: message.clone(), deadline })
-                            .await
-                    }
-                    Err(error) => Err(anyhow!("{error:#}")),
-                };
-                if let Err(error) = sent {
-                    item.parked.reason = one_line(&error);
-                    item.parked.to.push(name.clone());
-                }
-            }
-            let (served_any, served_all) =
-                (item.parked.to.len() < to.len(), !to.is_empty() && item.parked.to.is_empty());
-            if served_any && !served_all {
-                publisher.publish(&queue, item.parked.clone().wrap(), true).await?;
-            }
-            if served_any {
-                inlet.ack(Ack { tag: delivery.tag, multiple: false }).await?;
-            }
-            if served_all {
-                result.replayed += 1
-            } else {
-                result.left.push(item.entry())
-            }
-            self.progress.step();
-        }
-        inlet.close().await;
-        Ok(result)
-    }
-
-    /// Straight to the side that handles the queue now, so that no other queue gets it again.
-    async fn resend(
-        &self,
-        applied: &Applied,
-        publisher: &Publisher,
-        name: &str,
-        rebuilt: Rebuilt,
-    ) -> anyhow::Result<()> {
-        let layout = &applied.layout;
-        let queue = layout.queues.get(name).with_context(|| format!("the applied mapping has no queue {name:?}"))?;
-        if queue.stage <= Stage::Mirror {
-            let way_back = WayBack::open(&self.broker, name).await?;
-            let (exchange, message) = way_back.address(rebuilt, queue.format).await?;
-            publisher.publish(exchange, message, true).await?;
-            return way_back.close().await;
-        }
-        let room = Room { max_bytes: SQS_MAX_BYTES, bucket: self.mapping.aws.bucket.as_deref() };
-        let (label, message, deadline) = (layout.label(name, Side::Live), &rebuilt.message, rebuilt.deadline);
-        let sending =
-            Sending { to: &[&label], queue: name, is_filtered: false, pins: &queue.pin_headers, deadline, room };
-        let (envelope, upload) = queue.format.encode(message, &sending).map_err(anyhow::Error::msg)?;
-        if let Some((claim, body)) = upload {
-            self.aws.put(&claim, body).await?;
-        }
-        let fifo = layout.order(queue).map(|order| (order.group(message), Identity::unique().delivery_id(())));
-        let sent = self
-            .aws
-            .send(&applied.account, &Target::Queue(layout.queue_name(name, Side::Live)), &[&Entry { envelope, fifo }])
-            .await?;
-        Ok(sent.into_iter().collect::<Result<(), _>>()?)
+        Ok((count, entries))
     }
 }

@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::migration::Migration;
 use crate::{
-    bridge::{Left, Pump},
+    bridge::{Left, Pump, Pumped},
     change::for_each,
     contract::MAX_BATCH_ENTRIES,
 };
 
-/// Over all the queues of one command.
+/// The readers to start with, over all the queues of one command.
 const READERS: usize = 16;
 
 /// How a queue is read.
@@ -67,20 +67,28 @@ impl<'a> Transfer<'a> {
     }
 
     /// Until a poll brings nothing new. A batch that was begun is always finished, or it would repeat.
-    async fn read(&self, migration: &Migration, poll: Duration, stop: &CancellationToken) -> anyhow::Result<()> {
-        while !stop.is_cancelled() {
-            let pumped = self.pump.once(poll).await?;
-            (0..pumped.moved).for_each(|_| migration.progress.step());
-            self.moved.set(self.moved.get() + pumped.moved);
-            self.expired.set(self.expired.get() + pumped.expired);
-            let mut left = self.left.borrow_mut();
-            let known = left.len();
-            left.extend(pumped.left.into_iter().map(|one| (one.id.clone(), one)));
-            if pumped.moved == 0 && left.len() == known {
-                break;
+    async fn read(&self, migration: &Migration, effort: Effort, stop: &CancellationToken) -> anyhow::Result<()> {
+        let mut failure = None;
+        let goes_on = |result| match result {
+            Ok(pumped) => self.note(pumped, migration) && failure.is_none() && !stop.is_cancelled(),
+            Err(error) => {
+                failure.get_or_insert(error);
+                false
             }
-        }
-        Ok(())
+        };
+        self.pump.run(if stop.is_cancelled() { 0 } else { effort.readers }, effort.poll, goes_on).await;
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Counts a batch, and says whether it brought anything new.
+    fn note(&self, pumped: Pumped, migration: &Migration) -> bool {
+        (0..pumped.moved).for_each(|_| migration.progress.step());
+        self.moved.set(self.moved.get() + pumped.moved);
+        self.expired.set(self.expired.get() + pumped.expired);
+        let mut left = self.left.borrow_mut();
+        let known = left.len();
+        left.extend(pumped.left.into_iter().map(|one| (one.id.clone(), one)));
+        pumped.moved > 0 || left.len() > known
     }
 
     /// Makes visible again the messages that were not meant to move.
@@ -101,21 +109,20 @@ impl Migration {
     pub(super) async fn transfer(
         &self,
         transfers: &[Transfer<'_>],
-        Effort { mut readers, poll, quiet }: Effort,
+        mut effort: Effort,
         stop: &CancellationToken,
     ) -> anyhow::Result<()> {
         let (moved, mut quiet_since) = (|| transfers.iter().map(Transfer::moved).sum::<usize>(), Instant::now());
         loop {
-            let (before, reading) =
-                (moved(), transfers.iter().flat_map(|one| (0..readers).map(|_| one.read(self, poll, stop))));
+            let (before, reading) = (moved(), transfers.iter().map(|one| one.read(self, effort, stop)));
             join_all(reading).await.into_iter().collect::<anyhow::Result<()>>()?;
             if moved() > before {
                 quiet_since = Instant::now();
             }
-            if quiet_since.elapsed() >= quiet || stop.is_cancelled() {
+            if quiet_since.elapsed() >= effort.quiet || stop.is_cancelled() {
                 return for_each(transfers, Transfer::release).await.map(drop);
             }
-            readers = 1;
+            effort.readers = 1;
         }
     }
 }

@@ -181,21 +181,44 @@ impl QueueStatus {
     }
 }
 
+fn selected<'a>(applied: &'a Applied, only: Option<&BTreeSet<String>>) -> impl Iterator<Item = &'a String> {
+    applied.layout.queues.keys().filter(move |name| only.is_none_or(|only| only.contains(*name)))
+}
+
+/// The SQS queues that the selected queues use, each with its dead-letter queue.
+fn sqs_queues(applied: &Applied, only: Option<&BTreeSet<String>>) -> Vec<[String; 2]> {
+    let of = |name| applied.sides_in_use(name).into_iter().map(move |side| applied.layout.queue_names(name, side));
+    selected(applied, only).map(String::as_str).flat_map(of).collect()
+}
+
 impl Migration {
     /// Without a `watch`, it also asks SQS itself, and compares the mapping with what is applied. The board
     /// does neither: its viewers must add no billed calls, and its mapping is as old as the process.
     pub async fn status(&self, only: Option<&BTreeSet<String>>, watch: Option<&mut Watch>) -> anyhow::Result<Status> {
         let thorough = watch.is_none();
-        let (topology, state) = self.broker.survey().await?;
-        let (applied, aws_problem) = (&state.applied, OnceLock::new());
-        let names =
-            Vec::from_iter(applied.layout.queues.keys().filter(|name| only.is_none_or(|only| only.contains(*name))));
-        let in_use = names
-            .iter()
-            .flat_map(|name| applied.sides_in_use(name).into_iter().map(|side| applied.layout.queue_names(name, side)));
-        let in_use: Vec<_> = in_use.collect();
-        let (counts, missing, reports) = self.look_at_sqs(&applied.account, &in_use, thorough, &aws_problem).await?;
-        let (polled, mut once) = (Polled::among(&reports), Watch::default());
+        let aws_problem = OnceLock::new();
+        let read = async {
+            let (topology, state) = self.broker.survey().await?;
+            let few = Some(sqs_queues(&state.applied, only)).filter(|all| thorough && all.len() <= ASKED_ITSELF);
+            let counts = self.counts(&state.applied.account, few.as_deref().unwrap_or_default(), &aws_problem).await?;
+            anyhow::Ok((topology, state, few.map(|_| counts)))
+        };
+        // Listening takes a fixed time, which the reading fills. If both fail, the reading says more about why.
+        let listen = async { Ok(bridge::listen(&self.broker).await) };
+        let ((topology, state, asked), reports) = tokio::try_join!(read, listen)?;
+        let (applied, reports) = (&state.applied, reports?);
+        let (polled, in_use, mut once) = (Polled::among(&reports), sqs_queues(applied, only), Watch::default());
+        let counts = match asked {
+            Some(counts) => counts,
+            None => {
+                self.polled_counts(&applied.account, &polled, if thorough { &in_use } else { &[] }, &aws_problem)
+                    .await?
+            }
+        };
+        let is_missing = |sqs_queue: &String| match thorough && aws_problem.get().is_none() {
+            true => !counts.contains_key(sqs_queue),
+            false => polled.missing.contains(sqs_queue),
+        };
         let (parked, entries) = self.parked_as_watched(watch.unwrap_or(&mut once), &topology).await?;
         let is_aws_failing = aws_problem.get().is_some() || polled.failure.is_some();
         let dead_taps = if thorough { self.dead_taps(applied, &topology).await? } else { Default::default() };
@@ -206,7 +229,7 @@ impl Migration {
         }
         let (paths, judgements) = (Paths::new(&applied.layout), polled.judgements(applied));
         let sightings = applied.sight(&topology, &[&polled.sightings], crate::unix_time());
-        let queues = names.iter().map(|&name| {
+        let queues = selected(applied, only).map(|name| {
             let (routes, judgement) = (routes.get(name.as_str()).map_or(&[][..], Vec::as_slice), judgements.get(name));
             let real = topology.queues.get(name).filter(|_| applied.layout.queues[name].bindings.is_empty());
             let publishing =
@@ -214,7 +237,7 @@ impl Migration {
             let next = next_step(name, &paths, &state, &topology, judgement.map(|judgement| judgement.verdict));
             let status = QueueStatus { publishing, next, ..queue_status(name, &paths, &state, &topology, routes) };
             let status = status.with_sqs(applied, &counts, judgement).with_parked(entries);
-            let is_missing = status.stage > Stage::RabbitMq && missing.contains(&status.sqs_queue);
+            let is_missing = status.stage > Stage::RabbitMq && is_missing(&status.sqs_queue);
             let mut status = status.with_obstacles(
                 is_missing,
                 is_aws_failing || routes.iter().any(|route| route.health.problem.is_some()),
@@ -274,27 +297,19 @@ impl Migration {
         Ok((*count, entries))
     }
 
-    /// The counts by SQS queue, the queues that do not exist, and the gateways' reports.
-    async fn look_at_sqs(
+    /// By SQS queue, the counts that a gateway has polled. It asks itself about those of `needed` that are not among them.
+    async fn polled_counts(
         &self,
         account: &Account,
-        in_use: &[[String; 2]],
-        may_ask: bool,
+        polled: &Polled,
+        needed: &[[String; 2]],
         problem: &OnceLock<String>,
-    ) -> anyhow::Result<(HashMap<String, Counts>, BTreeSet<String>, Vec<Report>)> {
-        let at_once = if may_ask && in_use.len() <= ASKED_ITSELF { in_use } else { &[] };
-        let (mut counts, reports) =
-            tokio::try_join!(self.counts(account, at_once, problem), bridge::listen(&self.broker))?;
-        let polled = Polled::among(&reports);
-        if at_once.is_empty() {
-            let fresh = polled.looks.iter().filter(|(name, look)| look.is_fresh && !polled.missing.contains(*name));
-            counts.extend(fresh.map(|(name, look)| (name.clone(), look.counts)));
-            let rest = Vec::from_iter(in_use.iter().filter(|[name, _]| may_ask && !counts.contains_key(name)).cloned());
-            counts.extend(self.counts(account, &rest, problem).await?);
-        }
-        let unanswered = in_use.iter().map(|[name, _]| name.clone()).filter(|name| !counts.contains_key(name));
-        let missing = if may_ask && problem.get().is_none() { unanswered.collect() } else { polled.missing };
-        Ok((counts, missing, reports))
+    ) -> anyhow::Result<HashMap<String, Counts>> {
+        let fresh = polled.looks.iter().filter(|(name, look)| look.is_fresh && !polled.missing.contains(*name));
+        let mut counts = HashMap::from_iter(fresh.map(|(name, look)| (name.clone(), look.counts)));
+        let rest = Vec::from_iter(needed.iter().filter(|[name, _]| !counts.contains_key(name)).cloned());
+        counts.extend(self.counts(account, &rest, problem).await?);
+        Ok(counts)
     }
 
     /// By SQS queue, for each of these and its dead-letter queue. After one failure it asks no more.

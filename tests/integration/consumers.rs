@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
+
 use crate::support::*;
 
 async fn await_verdict(world: &World, verdict: &str) {
@@ -52,10 +54,13 @@ async fn a_take_steps_back_from_a_broken_consumer_and_returns_when_it_is_mended(
 async fn one_replica_polls_and_force_overrules_an_absent_consumer() {
     let world = World::new().await;
     let first = world.run(&(world.simple("classic", "100%").await + "    health: {patience: 6s}")).await;
-    let _others = [world.gateway().await, world.gateway().await];
+    let replicas = [first, world.start("").await, world.start("").await];
+    join_all(replicas.iter().map(|replica| replica.await_ready(true))).await;
     let started = Instant::now();
     world.fill_numbers("x", 2).await;
-    first.await_log("its SQS consumer is absent: 2 messages wait").await;
+    // Any of them may have become the poller.
+    let has_judged = |replica: &Gateway| replica.log().contains("its SQS consumer is absent: 2 messages wait");
+    eventually("one has judged the consumer", async || replicas.iter().any(has_judged)).await;
     let polls =
         world.proxy.state().calls.iter().filter(|call| call.at >= started && call.target.ends_with("-q-dlq")).count();
     assert!(polls as f64 <= started.elapsed().as_secs_f64() / 1.6 + 2.0, "{polls} polls");
@@ -125,4 +130,16 @@ async fn dead_letters_are_listed_replayed_and_rolled_back_whole() {
         world.hopgate(command).await.expect(0, "4 messages");
         assert_eq!((world.ready("q").await, world.sqs_depth(queues[1]).await), (4, 0));
     }
+}
+
+#[tokio::test]
+async fn dead_letters_are_replayed_in_the_format_that_their_queue_has_now() {
+    let world = World::new().await;
+    let _gateway = world.run(&(world.simple("classic", "100%").await + "    max_receives: 1\n    format: raw")).await;
+    dead_letter(&world, ["q", "q-dlq"], 1).await;
+    world.edit("format: raw", "format: celery");
+    world.hopgate("apply --yes --force").await.ok();
+    world.hopgate("dlq replay q --yes").await.expect(0, "Replayed 1 message");
+    let replayed = world.receive("q", 1).await.remove(0);
+    assert_eq!(replayed.remainder().unwrap().unwrap().format.as_deref(), Some("celery"));
 }

@@ -138,6 +138,28 @@ fn each_feature_gets_its_verdict_and_its_sqs_way() {
 }
 
 #[test]
+fn a_fifo_topic_is_priced_by_message_and_subscription_and_shared_among_its_teams() {
+    let export = json!({
+        "exchanges": [{"name": "x", "type": "fanout"}],
+        "queues": [{"name": "a"}, {"name": "b"}],
+        "bindings": [{"source": "x", "destination": "a"}, {"source": "x", "destination": "b"}],
+    });
+    let topology = serde_json::from_value::<Definitions>(export.clone()).unwrap().topology("/");
+    let layout = crate::mapping::tests::layout(
+        "exchanges: {x: {type: fanout, order_by: routing_key}}\n\
+         queues: {a: {team: red, bindings: [{exchange: x}]}, b: {bindings: [{exchange: x}]}}",
+    );
+    // Every price but those of FIFO topics is zero. 25.92 million messages of 1 KiB are 24.72 GB.
+    let prices = Prices { sns: 0.0, sqs: 0.0, sqs_fifo: 0.0, ..Prices::default() };
+    let traffic = Traffic { default_rate: Some(10.0), prices, ..Traffic::default() };
+    let cost = cost::estimate(&layout, &assess(export).queues, &topology, &traffic, &mut Vec::new()).unwrap();
+    let expected = 25.92 * (0.30 + 2.0 * 0.01) + 24.72 * (0.017 + 2.0 * 0.001);
+    for (usd, part) in [(cost.monthly_usd, 1.0), (cost.by_team["red"], 0.5), (cost.by_team[""], 0.5)] {
+        assert!(usd.iter().all(|usd| (usd - expected * part).abs() < 0.001), "{usd:?}");
+    }
+}
+
+#[test]
 fn cost_and_quota_follow_the_rates() {
     let export = json!({
         "exchanges": [{"name": "x", "type": "fanout"}],

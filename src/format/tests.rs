@@ -105,6 +105,25 @@ fn celery_gets_its_envelope() {
 }
 
 #[test]
+fn a_celery_task_from_another_exchange_is_retried_by_its_queues_name_and_comes_back_as_it_was() {
+    let task = Message { exchange: "tasks".into(), routing_key: "a.b".into(), ..with(b"[]", "application/json", &[]) };
+    let sent = send(named("celery"), &task).unwrap();
+    let envelope: Json = serde_json::from_slice(&BASE64.decode(&sent.body).unwrap()).unwrap();
+    assert_eq!(envelope["properties"]["delivery_info"], json!({"exchange": "", "routing_key": "q"}));
+    assert_eq!(named("celery").decode(&sent).unwrap().message, task);
+}
+
+#[test]
+fn numbers_and_bytes_that_a_worker_enqueued_come_back_as_headers() {
+    let attributes = vec![("tries".into(), Data::Number("3".into())), ("raw".into(), Data::Binary(vec![0xff]))];
+    for format in ["spring", "masstransit"].map(named) {
+        let back = format.decode(&Envelope { body: "{}".into(), attributes: attributes.clone() }).unwrap().message;
+        assert!(matches!(back.header("tries"), Some(Value::Int(_, 3))), "{format}");
+        assert_eq!(back.header("raw"), Some(&Value::Bytes(vec![0xff].into())), "{format}");
+    }
+}
+
+#[test]
 fn masstransit_gets_its_content_type_and_for_raw_json_the_message_type() {
     let mut raw = with(b"{}", "application/json", &[("MT-MessageType", "urn:message:Shop:Paid")]);
     (0..12).for_each(|at| raw.add_header(format!("A{at}").into(), Value::text("v")));

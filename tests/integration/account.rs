@@ -1,5 +1,9 @@
 //! A company's AWS account: tags, keys, pins and quotas.
 
+use std::time::Instant;
+
+use futures_util::future::join_all;
+
 use crate::support::*;
 
 const KEY: &str = "arn:aws:kms:eu-west-1:000000000000:key/11111111-2222-3333-4444-555555555555";
@@ -128,4 +132,45 @@ async fn a_413_splits_the_batch_and_a_bucket_elsewhere_is_named() {
     world.hopgate("doctor").await.expect(3, "in another region");
     world.publish("x", "a", "x".repeat(2 << 20)).await;
     gateway.await_log("in another region").await;
+}
+
+#[tokio::test]
+async fn viewers_of_the_board_add_no_calls() {
+    let world = World::new().await;
+    let (started, gateway) = (Instant::now(), world.run(&world.simple("classic", "100%").await).await);
+    world.proxy.state().calls.clear();
+    while started.elapsed() < seconds(12.0) || world.proxy.state().calls.is_empty() {
+        let views = join_all((0..10).map(|_| gateway.get("status"))).await;
+        assert!(views.iter().all(|(status, _)| *status == 200));
+        sleep(seconds(0.2)).await;
+    }
+    // The poller alone makes two calls in 4.8 s at most.
+    let calls = world.proxy.state().calls.len();
+    assert!(calls as f64 <= 2.0 * (started.elapsed().as_secs_f64() / 4.8 + 1.0), "{calls} calls");
+}
+
+/// In a region where SNS allows 30 calls a second for each kind of check.
+#[tokio::test]
+#[ignore = "takes minutes"]
+async fn three_replicas_check_three_hundred_queues_within_the_quotas() {
+    let world = World::new().await;
+    let mut mapping = "  region: eu-west-3\n  delays: {filter: 0s}\nexchanges:\n".to_owned();
+    for at in 0..30 {
+        world.exchange(&format!("x{at}"), "fanout").await;
+        mapping += &format!("  x{at}: {{type: fanout}}\n");
+    }
+    let queues = (0..300).map(|at| format!("  q{at}: {{stage: sqs, bindings: [{{exchange: x{}}}]}}\n", at / 10));
+    world.apply(&format!("{mapping}queues:\n{}", String::from_iter(queues))).await;
+    world.proxy.state().calls.clear();
+    let gateways = join_all((0..3).map(|_| world.start(""))).await;
+    join_all(gateways.iter().map(|gateway| gateway.await_ready(true))).await;
+    sleep(seconds(60.0)).await;
+    for action in ["GetSubscriptionAttributes", "GetTopicAttributes", "ListSubscriptionsByTopic"] {
+        let times =
+            Vec::from_iter(world.proxy.state().calls.iter().filter(|call| call.action == action).map(|call| call.at));
+        let within_five_seconds = |at: usize| times[at..].partition_point(|time| *time < times[at] + seconds(5.0));
+        let peak = (0..times.len()).map(within_five_seconds).max().unwrap() as f64 / 5.0;
+        println!("{action}: {} calls, at most {peak} a second", times.len());
+        assert!(peak <= 30.0, "{action}");
+    }
 }

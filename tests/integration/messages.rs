@@ -159,6 +159,35 @@ async fn large_messages_are_split_by_size_or_parked() {
 }
 
 #[tokio::test]
+async fn a_long_replay_keeps_the_order_and_passes_what_must_stay() {
+    let (world, count) = (World::new().await, 2500);
+    world.proxy.absorb(1);
+    world.queue("back").await;
+    world.apply(&(world.simple("classic", "100%").await + "    order_by: routing_key\n  back: {}\n")).await;
+    let to = |number: usize| [&["q"][..], &["q", "back"], &[], &["back", "gone"]][number % 4];
+    world.park((0..count).map(|number| (to(number), number.to_string()))).await;
+    world.proxy.inject(Fault::Poison("8"));
+    world.hopgate("parked replay --yes").await.expect(3, "Replayed 1249 messages; 1251 still parked");
+
+    let meant_for =
+        |queue| (0..count).filter(move |number| to(*number).contains(&queue)).map(|number| number.to_string());
+    let sent = Vec::from_iter(world.proxy.state().accepted.iter().map(|(_, body, _)| body.clone()));
+    assert_eq!(sent, Vec::from_iter(meant_for("q").filter(|body| body != "8")));
+    assert!(
+        world
+            .drain("back")
+            .await
+            .iter()
+            .map(|message| &message.body[..])
+            .eq(Vec::from_iter(meant_for("back")).iter().map(String::as_bytes))
+    );
+    world.proxy.inject(Fault::None);
+    world.hopgate("parked replay --to back --yes").await.expect(3, "Replayed 626 messages; 625 still parked");
+    assert_eq!((world.ready("back").await, world.proxy.state().accepted.len()), (625, 1250));
+    world.await_ready("hopgate.parked", 625).await;
+}
+
+#[tokio::test]
 async fn a_parked_message_stays_parked_whatever_its_properties() {
     let world = World::new().await;
     let _gateway = world.run(&world.simple("classic", "sqs").await).await;

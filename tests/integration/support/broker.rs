@@ -1,6 +1,13 @@
 //! The user's side of the broker: what applications and operators do.
 
-use hopgate::{message::Message, plan::Names, rabbitmq::Broker};
+use bytes::Bytes;
+use hopgate::{
+    envelope::Parked,
+    mapping::Mapping,
+    message::{Message, Raw},
+    plan::Names,
+    rabbitmq::{Broker, Publisher},
+};
 use lapin::{
     Channel, Confirmation, Connection, ExchangeKind,
     options::{BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions},
@@ -244,12 +251,27 @@ impl World {
         eventually(&format!("{queue} holds {count}"), async || self.ready(queue).await == count).await;
     }
 
+    fn as_hopgate(&self) -> Broker {
+        let mapping = Mapping::parse("", &format!("rabbitmq: {{url: '{}'}}", self.url(self.port)), &|_| None).unwrap();
+        Broker::new(&mapping.rabbitmq, Names::default()).unwrap()
+    }
+
+    /// Parks messages of the exchange `x` with the key `a`. Each is the queues that missed it, and a body.
+    pub async fn park<'a>(&self, messages: impl Iterator<Item = (&'a [&'a str], impl Into<Bytes>)>) {
+        let wrapped = messages.map(|(to, body)| {
+            let original = Raw { head: b"\x01x\x01a\0\0"[..].into(), body: body.into() };
+            let to = to.iter().map(|queue| queue.to_string()).collect();
+            Parked { reason: "a test".into(), source: "q".into(), to, original }.wrap()
+        });
+        let publisher = Publisher::new(&self.as_hopgate().connector, "test");
+        for messages in Vec::from_iter(wrapped).chunks(1000) {
+            publisher.publish_all("hopgate.parked", messages, true).await.into_iter().for_each(Result::unwrap);
+        }
+    }
+
     /// Empties a queue. It reads through hopgate's decoder, since lapin's cannot take every message.
     pub async fn drain(&self, queue: &str) -> Vec<Message> {
-        let mapping =
-            hopgate::mapping::Mapping::parse("", &format!("rabbitmq: {{url: '{}'}}", self.url(self.port)), &|_| None)
-                .unwrap();
-        let inlet = Broker::new(&mapping.rabbitmq, Names::default()).unwrap().admin.inlet().await.unwrap();
+        let inlet = self.as_hopgate().admin.inlet().await.unwrap();
         let mut messages = Vec::new();
         while let Some(delivery) = inlet.get(queue).await.unwrap() {
             messages.push(delivery.raw.decode().unwrap());

@@ -2,7 +2,7 @@
 """Installs servers and tools under one cache folder, from conda-forge and PyPI.
 
 localstack/install.py clients|checks|workers|terraform|peer   install tools; print their bin folder
-localstack/install.py java|node   the same for libraries, with the machine's Maven or npm
+localstack/install.py java|camel|node   the same for libraries, with the machine's Maven or npm
 """
 
 from __future__ import annotations
@@ -43,6 +43,7 @@ TOOLS = {
     "terraform": (["opentofu", "terraform-provider-aws"], []),
     "peer": ([], ["mq-bridge==1.2.0"]),
 }
+POMS = {"java": "tests/clients/java/pom.xml", "camel": "benches/camel/pom.xml"}
 SOLVE_AND_INSTALL = """
 import asyncio, os, sys, rattler
 async def main(prefix, cache, *specs):
@@ -118,9 +119,9 @@ def localstack() -> Path:
     return environment(LOCALSTACK, [], packages, CONSTRAINTS.read_text()) / "bin/python"
 
 
-def java() -> Path:
-    """The folder of jars for the Spring test client and the Java examples."""
-    pom, folder = CONSTRAINTS.parent.parent / "tests/clients/java/pom.xml", HOME / "java"
+def jars(name: str) -> Path:
+    """The folder of the jars that one of the POMS asks for."""
+    pom, folder = CONSTRAINTS.parent.parent / POMS[name], HOME / name
     goal = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies"
     command = [
         "mvn",
@@ -145,8 +146,10 @@ def run(command: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] in (["java"], ["node"]):
-        print(java() if sys.argv[1] == "java" else node())
+    if sys.argv[1:] == ["node"]:
+        print(node())
+    elif len(sys.argv) == 2 and sys.argv[1] in POMS:
+        print(jars(sys.argv[1]))
     elif len(sys.argv) == 2 and sys.argv[1] in TOOLS:
         print(environment(HOME / sys.argv[1], *TOOLS[sys.argv[1]]) / "bin")
     else:

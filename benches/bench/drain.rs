@@ -4,8 +4,9 @@ use std::process::Stdio;
 
 use crate::{
     endpoint::{Endpoint, mark},
+    plain,
     support::*,
-    usage,
+    usage::usage,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -14,6 +15,7 @@ pub enum Bridge {
     Take,
     PeerToSns,
     PeerToSqs,
+    Camel,
     Plain,
     Ceiling,
 }
@@ -28,6 +30,10 @@ pub enum Twist {
     Binary,
     Headers,
     SharedCache,
+    Keyed,
+    Tls,
+    /// Every format gets the same message, with a content type and five headers.
+    Format(&'static str),
 }
 
 /// Messages a second, microseconds of CPU for each, MiB, and messages for each call.
@@ -49,8 +55,9 @@ pub fn body(number: usize, size: usize) -> Vec<u8> {
 fn mapping(bridge: Bridge, twist: Twist, store: Option<&Valkey>) -> String {
     let order = if twist == Twist::Fifo { ", order_by: routing_key" } else { "" };
     let mut text = format!("exchanges: {{x: {{type: topic{order}}}}}\nqueues:\n");
+    let format = if let Twist::Format(format) = twist { format } else { "raw" };
     text += &format!(
-        "  q: {{stage: {}, bindings: [{{exchange: x, key: 'a.#'}}]}}\n",
+        "  q: {{stage: {}, format: {format}, bindings: [{{exchange: x, key: 'a.#'}}]}}\n",
         if bridge == Bridge::Tap { "sqs" } else { "100%" }
     );
     for queue in (1..100).filter(|_| twist == Twist::ManyBindings) {
@@ -66,18 +73,29 @@ fn mapping(bridge: Bridge, twist: Twist, store: Option<&Valkey>) -> String {
             json!({"stage": "sqs", "bindings": Vec::from_iter((0..10).map(|at| json!({"exchange": "x", "key": key(at)})))})
         );
     }
-    text + &store
-        .map_or(String::new(), |store| format!("gateway: {{dedup: {{key: message_id, store: '{}'}}}}", store.url()))
+    let store = store.map_or(String::new(), |store| format!(", store: '{}'", store.url()));
+    if matches!(twist, Twist::Keyed | Twist::SharedCache) {
+        text += &format!("gateway: {{dedup: {{key: message_id{store}}}}}");
+    }
+    text
 }
 
-pub async fn world_with_endpoint(latency: f64) -> (World, Endpoint) {
-    let (mut world, endpoint) = (World::new().await, Endpoint::start(seconds(latency)).await);
-    world.env.push(("AWS_ENDPOINT_URL", endpoint.url.clone()));
-    (world, endpoint)
+fn properties(twist: Twist) -> BasicProperties {
+    let headers = |count| {
+        with_headers(Json::Object(
+            (0..count).map(|at| (format!("header-{at}"), json!(format!("value {at}")))).collect(),
+        ))
+    };
+    match twist {
+        Twist::Headers => headers(20),
+        Twist::Format(_) => headers(5).with_content_type("application/json".into()),
+        _ => BasicProperties::default(),
+    }
 }
 
 pub async fn drain(bridge: Bridge, twist: Twist, count: usize) -> Figures {
-    let (world, endpoint) = world_with_endpoint(if twist == Twist::SlowEndpoint { 0.1 } else { 0.02 }).await;
+    let latency = if twist == Twist::SlowEndpoint { 0.1 } else { 0.02 };
+    let (world, endpoint) = Endpoint::with_world(latency, twist == Twist::Tls).await;
     let store = if twist == Twist::SharedCache { Some(Valkey::start(&world).await) } else { None };
     if matches!(bridge, Bridge::PeerToSns | Bridge::PeerToSqs) {
         // mq-bridge declares its queue without arguments.
@@ -91,42 +109,39 @@ pub async fn drain(bridge: Bridge, twist: Twist, count: usize) -> Figures {
     if matches!(bridge, Bridge::Tap | Bridge::Take) {
         world.apply(&mapping(bridge, twist, store.as_ref())).await;
     }
-    let headers = Json::Object((0..20).map(|at| (format!("header-{at}"), json!(format!("value {at}")))).collect());
+    let properties = properties(twist);
     let message = |number| {
-        let properties =
-            if twist == Twist::Headers { with_headers(headers.clone()) } else { BasicProperties::default() };
         let mut body = body(number, if let Twist::Size(size) = twist { size } else { 1024 });
         body[0] = if twist == Twist::Binary { 0xff } else { body[0] };
-        (format!("a.{}", number % 10_000), properties.with_message_id(mark(number).into()), body)
+        (format!("a.{}", number % 10_000), properties.clone().with_message_id(mark(number).into()), body)
     };
     world.fill("x", count, message).await;
     sleep(seconds(1.0)).await;
 
     let peer = |concurrency: u32, batch_size: u32, key: &str, target: String| {
         let aws = json!({"region": "eu-west-1", "endpoint_url": endpoint.url, "access_key": "test", "secret_key": "test", key: target});
-        let amqp = json!({"url": world.url(world.port), "queue": "q", "prefetch_count": 2000});
+        let amqp = json!({"queue": "q", "prefetch_count": 2000});
         let config = json!({"bench": {"concurrency": concurrency, "batch_size": batch_size, "input": {"amqp": amqp}, "output": {"aws": aws}}});
         let mut command = world.program(tool("peer", "python"));
         command.arg(project("benches/peer.py")).arg(config.to_string());
-        command
-    };
-    let this_program = |arguments: [&str; 2]| {
-        let mut command = world.program(std::env::current_exe().unwrap());
-        command.args(arguments);
         command
     };
     let mut command = match bridge {
         Bridge::Tap | Bridge::Take => world.command("run --listen 127.0.0.1:0 --log-level warn"),
         Bridge::PeerToSns => peer(4, 128, "topic_arn", world.topic_arn("x")),
         Bridge::PeerToSqs => peer(64, 10, "queue_url", world.queue_url("q")),
-        Bridge::Plain => this_program(["--as-plain", &world.topic_arn("x")]),
+        Bridge::Camel => {
+            let mut command = world.program("java");
+            command
+                .args(["-XX:+UseParallelGC", "-cp"])
+                .arg(tool("camel", "*"))
+                .arg(project("benches/camel/Bridge.java"));
+            command.arg(world.queue_url("q")).stderr(Stdio::null());
+            command
+        }
+        Bridge::Plain => plain::bridge_command(&world),
         Bridge::Ceiling => {
-            return [
-                Ran::of(&mut this_program(["--as-ceiling", &count.to_string()])).await.ok().stdout.parse().unwrap(),
-                f64::NAN,
-                f64::NAN,
-                f64::NAN,
-            ];
+            return [plain::ceiling_of(&world, &["q".into()], count).await, f64::NAN, f64::NAN, f64::NAN];
         }
     };
     let mut child = command.stdout(Stdio::null()).spawn().unwrap();
@@ -135,12 +150,6 @@ pub async fn drain(bridge: Bridge, twist: Twist, count: usize) -> Figures {
     endpoint.await_count(count).await;
     let (cpu, memory) = usage(child.id().unwrap());
     child.kill().await.unwrap();
-    let seen = endpoint.seen.lock().unwrap();
-    let time = *seen.arrivals.values().max().unwrap() - *seen.arrivals.values().min().unwrap();
-    [
-        count as f64 / time.as_secs_f64(),
-        (cpu - starting) * 1e6 / (count - early) as f64,
-        memory,
-        count as f64 / seen.calls as f64,
-    ]
+    let sends = endpoint.seen().sends;
+    [endpoint.take_rate(), (cpu - starting) * 1e6 / (count - early) as f64, memory, count as f64 / sends as f64]
 }

@@ -1,33 +1,56 @@
 //! Two yardsticks, each run as a process of its own.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use aws_sdk_sns::types::{MessageAttributeValue, PublishBatchRequestEntry};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::join_all};
 use lapin::{Connection, Consumer, message::Delivery, options::BasicAckOptions};
-use tokio::sync::Semaphore;
+use tokio::{process::Command, sync::Semaphore};
 
-use crate::support::{seconds, setting};
+use crate::support::{Ran, World, seconds, setting};
 
-async fn consume(queue: &str) -> (Connection, Consumer) {
-    let connection = Connection::connect(&setting("RABBITMQ_URL"), Default::default()).await.unwrap();
-    let channel = connection.create_channel().await.unwrap();
-    channel.basic_qos(2000, Default::default()).await.unwrap();
-    let consumer =
-        channel.basic_consume(queue.into(), "plain".into(), Default::default(), Default::default()).await.unwrap();
-    (connection, consumer)
+async fn connect() -> Connection {
+    Connection::connect(&setting("RABBITMQ_URL"), Default::default()).await.unwrap()
 }
 
-/// Consumes, acks every 250th, sends nothing, and prints its rate.
-pub async fn ceiling(queue: &str, count: usize) {
-    let ((_connection, mut consumer), started) = (consume(queue).await, Instant::now());
-    for number in 1..=count {
-        let delivery = consumer.next().await.unwrap().unwrap();
-        if number % 250 == 0 {
-            delivery.ack(BasicAckOptions { multiple: true }).await.unwrap();
+async fn consume(connection: &Connection, queue: &str) -> Consumer {
+    let channel = connection.create_channel().await.unwrap();
+    channel.basic_qos(2000, Default::default()).await.unwrap();
+    channel.basic_consume(queue.into(), "plain".into(), Default::default(), Default::default()).await.unwrap()
+}
+
+/// The messages a second at which a consumer that sends nothing gets `each` from every one of the queues.
+pub async fn ceiling_of(world: &World, queues: &[String], each: usize) -> f64 {
+    let mut command = world.program(std::env::current_exe().unwrap());
+    Ran::of(command.args(["--as-ceiling", &each.to_string()]).args(queues)).await.ok().stdout.parse().unwrap()
+}
+
+/// Consumes, acks every 250th and the last, and prints its rate since the first delivery.
+pub async fn ceiling(queues: &[&str], each: usize) {
+    let (connection, started) = (connect().await, OnceLock::new());
+    let drain = async |queue: &&str| {
+        let mut consumer = consume(&connection, queue).await;
+        for number in 1..=each {
+            let delivery = consumer.next().await.unwrap().unwrap();
+            started.get_or_init(Instant::now);
+            if number % 250 == 0 || number == each {
+                delivery.ack(BasicAckOptions { multiple: true }).await.unwrap();
+            }
         }
-    }
-    print!("{}", count as f64 / started.elapsed().as_secs_f64());
+        consumer
+    };
+    let _consumers = join_all(queues.iter().map(&drain)).await;
+    print!("{}", (each * queues.len()) as f64 / started.get().unwrap().elapsed().as_secs_f64());
+    connection.close(200, "done".into()).await.unwrap();
+}
+
+pub fn bridge_command(world: &World) -> Command {
+    let mut command = world.program(std::env::current_exe().unwrap());
+    command.args(["--as-plain", &world.topic_arn("x")]);
+    command
 }
 
 fn entry((id, delivery): (usize, &Delivery)) -> PublishBatchRequestEntry {
@@ -43,7 +66,8 @@ fn entry((id, delivery): (usize, &Delivery)) -> PublishBatchRequestEntry {
 /// The bridge that one would write first: batches of 10, 128 calls in flight, one ack for each message.
 pub async fn bridge(queue: &str, topic: &str) {
     let sns = aws_sdk_sns::Client::new(&aws_config::load_defaults(aws_config::BehaviorVersion::latest()).await);
-    let ((_connection, mut consumer), slots) = (consume(queue).await, Arc::new(Semaphore::new(128)));
+    let connection = connect().await;
+    let (mut consumer, slots) = (consume(&connection, queue).await, Arc::new(Semaphore::new(128)));
     while let Some(first) = consumer.next().await {
         let mut batch = vec![first.unwrap()];
         while batch.len() < 10

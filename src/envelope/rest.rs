@@ -6,7 +6,7 @@ use anyhow::{Context, bail, ensure};
 use base64::{Engine, engine::general_purpose::STANDARD as BASE64};
 use bytes::Bytes;
 use serde::{Serialize, Serializer, ser::SerializeMap};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::{Data, Deadline};
 use crate::{
@@ -104,20 +104,20 @@ impl Serialize for Rest<'_> {
         let message = self.message;
         let mut map = serializer.serialize_map(None)?;
         map.serialize_entry("v", &FORMAT)?;
-        map.serialize_entry("exchange", &text(&message.exchange))?;
+        map.serialize_entry("exchange", &Text(&message.exchange))?;
         if self.with_key && !message.routing_key.is_empty() {
-            map.serialize_entry(attribute::ROUTING_KEY, &text(&message.routing_key))?;
+            map.serialize_entry(attribute::ROUTING_KEY, &Text(&message.routing_key))?;
         }
         for property in Property::ALL.into_iter().filter(|&property| !self.taken_properties[property as usize]) {
             match message.property(property) {
-                Some(Field::Text(value)) => map.serialize_entry(property.name(), &text(value))?,
+                Some(Field::Text(value)) => map.serialize_entry(property.name(), &Text(value))?,
                 Some(Field::Number(value)) => map.serialize_entry(property.name(), value)?,
                 None => {}
             }
         }
         if self.taken_headers.len() < message.headers.len() {
             let left = message.headers.iter().enumerate().filter(|(at, _)| !self.taken_headers.contains(at));
-            map.serialize_entry("headers", &table(left.map(|(_, header)| header)))?;
+            map.serialize_entry("headers", &Vec::from_iter(left.map(|(_, header)| table_entry(header))))?;
         }
         if !self.types.is_empty() {
             map.serialize_entry("types", &self.types)?;
@@ -132,12 +132,20 @@ impl Serialize for Rest<'_> {
     }
 }
 
-fn text(bytes: &[u8]) -> Json {
-    str::from_utf8(bytes).map_or_else(|_| json!({"base64": BASE64.encode(bytes)}), Json::from)
+/// A string, or base64 in an object if the bytes are not UTF-8.
+struct Text<'a>(&'a [u8]);
+
+impl Serialize for Text<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match str::from_utf8(self.0) {
+            Ok(text) => serializer.serialize_str(text),
+            Err(_) => serializer.collect_map([("base64", BASE64.encode(self.0))]),
+        }
+    }
 }
 
-fn table<'a>(entries: impl Iterator<Item = &'a (Bytes, Value)>) -> Json {
-    entries.map(|(name, value)| Json::Array(vec![text(name), type_name(value).into(), content(value)])).collect()
+fn table_entry((name, value): &(Bytes, Value)) -> (Text<'_>, &'static str, Content<'_>) {
+    (Text(name), type_name(value), Content(value))
 }
 
 fn type_name(value: &Value) -> &'static str {
@@ -156,22 +164,25 @@ fn type_name(value: &Value) -> &'static str {
     }
 }
 
-fn content(value: &Value) -> Json {
-    match value {
-        Value::Void => Json::Null,
-        Value::Bool(value) => json!(value),
-        Value::Int(_, number) => json!(number),
-        // As text, because JSON has no NaN or infinity.
-        Value::F32(bits) => format!("{:?}", f32::from_bits(*bits)).into(),
-        Value::F64(bits) => format!("{:?}", f64::from_bits(*bits)).into(),
-        Value::Decimal(scale, digits) => json!([scale, digits]),
-        Value::Timestamp(seconds) => json!(seconds),
-        Value::Text(bytes) => text(bytes),
-        Value::Bytes(bytes) => BASE64.encode(bytes).into(),
-        Value::Array(items) => {
-            items.iter().map(|item| Json::Array(vec![type_name(item).into(), content(item)])).collect()
+/// A header's value without its type.
+struct Content<'a>(&'a Value);
+
+impl Serialize for Content<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::Void => serializer.serialize_unit(),
+            Value::Bool(value) => value.serialize(serializer),
+            Value::Int(_, number) => number.serialize(serializer),
+            // As text, because JSON has no NaN or infinity.
+            Value::F32(bits) => format!("{:?}", f32::from_bits(*bits)).serialize(serializer),
+            Value::F64(bits) => format!("{:?}", f64::from_bits(*bits)).serialize(serializer),
+            Value::Decimal(scale, digits) => (scale, digits).serialize(serializer),
+            Value::Timestamp(seconds) => seconds.serialize(serializer),
+            Value::Text(bytes) => Text(bytes).serialize(serializer),
+            Value::Bytes(bytes) => BASE64.encode(bytes).serialize(serializer),
+            Value::Array(items) => serializer.collect_seq(items.iter().map(|item| (type_name(item), Content(item)))),
+            Value::Table(entries) => serializer.collect_seq(entries.iter().map(table_entry)),
         }
-        Value::Table(entries) => table(entries.iter()),
     }
 }
 

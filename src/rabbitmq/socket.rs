@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeMap,
+    future::poll_fn,
     io,
     net::SocketAddr,
     pin::Pin,
@@ -14,7 +15,6 @@ use std::{
 use async_rs::{Tokio, traits::Reactor, util::DummyIO};
 use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
-use futures_util::{AsyncReadExt, io::WriteHalf};
 use lapin::AsyncTcpStream;
 use tokio::{
     runtime::Handle,
@@ -58,8 +58,19 @@ impl Inboxes {
     }
 }
 
+/// The stream that the reading task and lapin's thread take turns at. Its lock must block. One that says
+/// `Pending` can drop its waker when it is tried again, and lapin then never writes again.
+#[derive(Clone)]
+struct SharedStream(Arc<Mutex<Stream>>);
+
+impl SharedStream {
+    fn with<T>(&self, poll: impl FnOnce(Pin<&mut Stream>) -> T) -> T {
+        poll(Pin::new(&mut self.0.lock().expect("no holder panics")))
+    }
+}
+
 pub struct Socket {
-    writer: WriteHalf<Stream>,
+    writer: SharedStream,
     frames: UnboundedReceiver<io::Result<Bytes>>,
     unread: Bytes,
     _reading: AbortOnDropHandle<()>,
@@ -67,7 +78,8 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(stream: Stream, runtime: &Handle, inboxes: Arc<Inboxes>, pressure: Option<BackPressure>) -> Self {
-        let ((reader, writer), (to_lapin, frames)) = (stream.split(), mpsc::unbounded_channel());
+        let (writer, (to_lapin, frames)) = (SharedStream(Arc::new(stream.into())), mpsc::unbounded_channel());
+        let reader = writer.clone();
         let reading = runtime.spawn(async move {
             if let Err(error) = read(reader, &inboxes, pressure, &to_lapin).await {
                 let _ = to_lapin.send(Err(error));
@@ -79,7 +91,7 @@ impl Socket {
 
 /// A delivery is in its inbox before lapin sees any later frame, such as the end of its consumer.
 async fn read(
-    mut reader: impl AsyncRead + Unpin,
+    reader: SharedStream,
     inboxes: &Inboxes,
     pressure: Option<BackPressure>,
     to_lapin: &UnboundedSender<io::Result<Bytes>>,
@@ -93,7 +105,7 @@ async fn read(
                     || overdue_replies.is_full()
                     || tokio::time::timeout(LONGEST_PAUSE, buffer.room()).await.is_err());
         }
-        let count = reader.read(&mut buffer).await?;
+        let count = poll_fn(|context| reader.with(|stream| stream.poll_read(context, &mut buffer))).await?;
         if count == 0 {
             return Ok(());
         }
@@ -123,16 +135,16 @@ impl AsyncRead for Socket {
 }
 
 impl AsyncWrite for Socket {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.writer).poll_write(context, bytes)
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.writer.with(|stream| stream.poll_write(context, bytes))
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.writer).poll_flush(context)
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.writer.with(|stream| stream.poll_flush(context))
     }
 
-    fn poll_close(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.writer).poll_close(context)
+    fn poll_close(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        self.writer.with(|stream| stream.poll_close(context))
     }
 }
 
@@ -159,5 +171,33 @@ impl Reactor for SocketReactor {
 
     fn tcp_connect_addr(&self, _: SocketAddr) -> impl Future<Output = io::Result<Self::TcpStream>> + Send + 'static {
         std::future::ready(Err(io::ErrorKind::Unsupported.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{io::Write, net::TcpListener, task::Waker};
+
+    use async_rs::Runtime;
+    use lapin::{
+        tcp::{AMQPUriTcpExt, OwnedTLSConfig},
+        uri::AMQPUri,
+    };
+
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_write_never_has_to_wait_for_a_read() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let node: AMQPUri = format!("amqp://{}", listener.local_addr().unwrap()).parse().unwrap();
+        let (tls, runtime) = (OwnedTLSConfig::default(), Runtime::new(Tokio::current()));
+        let stream = node.connect_with_config_async(tls.as_ref(), &runtime).await.unwrap();
+        let (mut socket, (mut broker, _)) =
+            (Socket::new(stream, &Handle::current(), Arc::default(), None), listener.accept().unwrap());
+        let flood = std::thread::spawn(move || broker.write_all(&HEARTBEAT.repeat(2_000_000)).unwrap());
+        while !flood.is_finished() {
+            assert!(Pin::new(&mut socket).poll_flush(&mut Context::from_waker(Waker::noop())).is_ready());
+        }
+        flood.join().unwrap();
     }
 }

@@ -60,7 +60,7 @@ impl Channel {
             _ = orders.recv() => return self.tell(Event::Closed),
         };
         let served = match opened {
-            Ok(Ok(inlet)) => self.serve(inlet, lease.as_ref(), &mut orders).await,
+            Ok(Ok((inlet, ready))) => self.serve(inlet, ready, lease.as_ref(), &mut orders).await,
             Ok(Err(why_not)) => return self.give_up(why_not),
             Err(error) if is_missing(&error) => return self.give_up(Opened::Missing),
             Err(error) => Err(error),
@@ -78,12 +78,13 @@ impl Channel {
         self.tell(Event::Closed);
     }
 
+    /// Gives the channel, and how many messages are ready.
     async fn open(
         &self,
         opening: &Opening,
         inbox: UnboundedSender<Delivery>,
         lease: &mut Option<Inlet>,
-    ) -> anyhow::Result<Result<Inlet, Opened>> {
+    ) -> anyhow::Result<Result<(Inlet, u64), Opened>> {
         let (Replica { broker, aws, consuming, .. }, queue) = (&*self.replica, &self.route.queue);
         let state = self.replica.state();
         for earlier in &opening.after {
@@ -99,7 +100,8 @@ impl Channel {
             return Ok(Err(Opened::NotNeeded));
         }
         let inlet = Inlet::open_into(consuming, inbox).await?;
-        if inlet.counts(queue).await?.ready == 0 && opening.only_if_ready {
+        let ready = inlet.counts(queue).await?.ready;
+        if ready == 0 && opening.only_if_ready {
             return Ok(Err(Opened::NotNeeded));
         }
         if self.route.needs_lease() {
@@ -115,7 +117,7 @@ impl Channel {
         if opening.needs_proof {
             self.prove().await?;
         }
-        Ok(Ok(inlet))
+        Ok(Ok((inlet, ready)))
     }
 
     async fn prove(&self) -> anyhow::Result<()> {
@@ -131,10 +133,12 @@ impl Channel {
     async fn serve(
         &self,
         inlet: Inlet,
+        ready: u64,
         lease: Option<&Inlet>,
         orders: &mut UnboundedReceiver<Order>,
     ) -> anyhow::Result<()> {
         self.tell(Event::Opened(Opened::Ready));
+        self.tell(Event::Backlog(ready));
         let has_consumed = OnceLock::new();
         tokio::select! {
             obeyed = self.obey(&inlet, orders, &has_consumed) => obeyed?,

@@ -1,5 +1,8 @@
 //! Groups entries into requests. A batch leaves when it is full, by count or by bytes, or when its
 //! oldest entry has lingered long enough.
+//!
+//! A broker that drains many queues at once gives each only a few messages a second. So while more of a
+//! backlog is known to be coming, a batch waits longer for it.
 
 use std::{
     collections::VecDeque,
@@ -8,19 +11,31 @@ use std::{
 
 use crate::contract::MAX_BATCH_ENTRIES;
 
+const BACKLOG_LINGER: Duration = Duration::from_secs(1);
+/// Fewer messages than this are ordinary traffic.
+const LEAST_BACKLOG: u64 = 2 * MAX_BATCH_ENTRIES as u64;
+
 pub struct Batcher<T> {
     /// Each entry with its size and the time by which it should leave.
     waiting: VecDeque<(T, usize, Instant)>,
     max_bytes: usize,
     linger: Duration,
+    /// How much of a backlog is still to come.
+    expected: u64,
 }
 
 impl<T> Batcher<T> {
     pub fn new(max_bytes: usize, linger: Duration) -> Self {
-        Self { waiting: VecDeque::new(), max_bytes, linger }
+        Self { waiting: VecDeque::new(), max_bytes, linger, expected: 0 }
+    }
+
+    /// The entries may go elsewhere, so the first batch that waits for them in vain ends the expectation.
+    pub fn expect(&mut self, backlog: u64) {
+        self.expected = if backlog < LEAST_BACKLOG { 0 } else { backlog };
     }
 
     pub fn push(&mut self, entry: T, size: usize, now: Instant) {
+        self.expected = self.expected.saturating_sub(1);
         self.waiting.push_back((entry, size, now + self.linger));
     }
 
@@ -31,13 +46,22 @@ impl<T> Batcher<T> {
 
     /// When the next batch is due, or `None` if nothing waits.
     pub fn due(&self, now: Instant) -> Option<Instant> {
-        let (_, _, due) = self.waiting.front()?;
+        let (_, size, due) = self.waiting.front()?;
+        let waits_longer = self.expected > 0 && *size < self.max_bytes;
+        let longer = if waits_longer { BACKLOG_LINGER.saturating_sub(self.linger) } else { Duration::ZERO };
+        Some(if self.is_full() { now } else { *due + longer })
+    }
+
+    fn is_full(&self) -> bool {
         let count = self.fitting();
-        Some(if count == MAX_BATCH_ENTRIES || count < self.waiting.len() { now } else { *due })
+        count == MAX_BATCH_ENTRIES || count < self.waiting.len()
     }
 
     /// The next batch, whether or not it is due.
     pub fn pop(&mut self) -> Vec<T> {
+        if !self.is_full() {
+            self.expected = 0;
+        }
         self.waiting.drain(..self.fitting()).map(|(entry, ..)| entry).collect()
     }
 
@@ -79,6 +103,20 @@ mod tests {
         assert_eq!(batcher.pop().len(), 10);
         (0..2).for_each(|entry| batcher.push(entry, 60, now));
         assert_eq!((batcher.due(now), batcher.pop()), (Some(now), vec![0]));
+    }
+
+    #[test]
+    fn a_batch_waits_for_the_rest_of_a_backlog_but_only_once_in_vain() {
+        for (backlog, arriving, wait) in [(25, 23, BACKLOG_LINGER), (25, 25, LINGER), (5, 3, LINGER)] {
+            let (now, mut batcher) = (Instant::now(), Batcher::new(100, LINGER));
+            batcher.expect(backlog);
+            (0..arriving).for_each(|entry| batcher.push(entry, 1, now));
+            (0..arriving / 10).for_each(|_| assert_eq!((batcher.due(now), batcher.pop().len()), (Some(now), 10)));
+            assert_eq!(batcher.due(now), Some(now + wait));
+            batcher.pop();
+            batcher.push(0, 1, now);
+            assert_eq!(batcher.due(now), Some(now + LINGER));
+        }
     }
 
     #[test]

@@ -188,7 +188,12 @@ impl Machine {
                 self.conditions = conditions;
             }
             (Event::Counters(counts), _) => self.share.iter_mut().for_each(|share| share.counters(counts, now)),
-            (Event::Backlog(ready), _) => self.share.iter_mut().for_each(|share| share.backlog(ready, now)),
+            (Event::Backlog(ready), _) => match &mut self.share {
+                Some(share) => share.backlog(ready, now),
+                // In an ordered backlog, the rest may be waiting for what is in the batch.
+                None if self.route.order_by.is_none() => self.pipeline.expect(ready),
+                None => {}
+            },
             (Event::Stop, _) => _ = self.stop_by.get_or_insert(now + self.shared.settings.drain_timeout),
             (Event::Opened(opened), Opening) => self.opened(opened, now),
             (Event::Consuming, Reading(_)) => self.works(),

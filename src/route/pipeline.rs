@@ -360,6 +360,10 @@ impl Pipeline {
         self.dedup().inspect(|dedup| dedup.expect_no_redelivery(self.source));
     }
 
+    pub fn expect(&mut self, backlog: u64) {
+        self.batcher.expect(backlog);
+    }
+
     pub fn next_batch(&mut self) -> Vec<Outgoing> {
         self.batcher.pop()
     }

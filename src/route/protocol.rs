@@ -112,8 +112,9 @@ pub enum Event {
     /// `Ok` once the broker has confirmed the parked copy.
     Parked(Parking, Result<(), String>),
     Checked(Result<Vec<PathCheck>, Failure>),
-    /// For a share: the broker's counters, and the messages that are ready.
+    /// For a share: the broker's counters.
     Counters(Deliveries),
+    /// The messages that are ready when a channel has opened, and for a share from then on.
     Backlog(u64),
     Stop,
 }

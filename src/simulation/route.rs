@@ -149,6 +149,8 @@ impl Driver {
         broker.leases.extend(self.route.needs_lease().then(|| (queue.clone(), (self.replica, id))));
         broker.open(id, queue, self.replica, self.pipe.clone());
         broker.tell(id, Event::Opened(Opened::Ready));
+        let ready = broker.queues[queue].ready() as u64;
+        broker.tell(id, Event::Backlog(ready));
         None
     }
 

@@ -88,7 +88,11 @@ impl Connector {
             failures.push(format!("{}:{} ({why})", node.authority.host, node.authority.port));
         }
         let cause = format!("cannot connect to RabbitMQ at {}", failures.join(" or "));
-        Err(Problem::new(cause, "check the host, port, user, password and virtual host in rabbitmq.url").into())
+        let remedy = match cause.to_lowercase().contains("certificate") {
+            true => "check the host's name, and ca_file, cert_file and key_file under rabbitmq.tls",
+            false => "check the host, port, user, password and virtual host in rabbitmq.url",
+        };
+        Err(Problem::new(cause, remedy).into())
     }
 
     async fn open(&self, mut node: AMQPUri, purpose: &str, pressure: Option<BackPressure>) -> lapin::Result<Connected> {

@@ -33,7 +33,7 @@ soak:
 	$(STACK) cargo test --locked --release --test integration -- --include-ignored --nocapture --test-threads 1 $(or $(ONLY),the_long_run within_two_points a_minute_apart a_hundred_queues default_thresholds three_hundred_queues)
 	$(if $(ONLY),,RABBITMQ_STATISTICS_SECONDS=60 HOPGATE_STACK_PORT=21720 $(MAKE) soak ONLY="within_two_points a_minute_apart that_polls")
 
-bench: release
+bench:
 	$(STACK) cargo bench --locked --bench bench -- $(ONLY)
 
 lint:

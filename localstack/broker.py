@@ -127,6 +127,7 @@ class Broker:
             "management.ssl.ip": "127.0.0.1",
             "management.ssl.port": node.port + HTTPS,
             "ssl_options.verify": "verify_peer",
+            "ssl_options.fail_if_no_peer_cert": "false",
             "ssl_cert_login_from": "common_name",
             "auth_mechanisms.1": "PLAIN",
             "auth_mechanisms.2": "EXTERNAL",

@@ -1,5 +1,5 @@
 //! A light stand-in for SNS and SQS. It answers sends after a delay, and notes when each message's mark
-//! first arrived. It serves one queue's backlog too, and leaves every other call to LocalStack.
+//! first arrived. It serves one queue's backlog too, and leaves other calls to LocalStack.
 
 use std::{
     collections::HashMap,
@@ -41,6 +41,8 @@ pub struct Seen {
     pub down: bool,
     pub latency: Duration,
     pub stock: Option<Stock>,
+    /// Whether it says by itself that each queue is empty. LocalStack would spend half a core on the polls of 1,000.
+    pub answers_polls: bool,
 }
 
 #[derive(Clone)]
@@ -122,6 +124,7 @@ impl Seen {
                 self.stock_for(body)?.delete(values(body, r#""ReceiptHandle":""#, b'"'));
                 all_successful(body)
             }
+            (None, Some("GetQueueAttributes")) if self.answers_polls => r#"{"Attributes":{}}"#.into(),
             _ => return None,
         };
         Some((reply.into_response(), self.latency))

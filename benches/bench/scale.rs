@@ -66,7 +66,7 @@ pub async fn commands() {
 }
 
 /// Takes this many messages, spread evenly over the classic queues of a gateway that has yet to start.
-/// Gives its rate, that of a consumer which sends nothing, and its memory.
+/// Gives its figures, and the rate of a consumer that sends nothing.
 async fn drain_all(world: &World, endpoint: &Endpoint, queues: usize) -> String {
     let (count, names) = (200_000, Vec::from_iter((0..queues).map(|at| format!("q{at}"))));
     let fill = async || {
@@ -75,19 +75,22 @@ async fn drain_all(world: &World, endpoint: &Endpoint, queues: usize) -> String 
             .await;
         sleep(seconds(1.0)).await;
     };
-    let (mut rates, mut ceilings, mut memories) = (Vec::new(), Vec::new(), Vec::new());
+    let mut results = Vec::new();
+    endpoint.seen().answers_polls = true;
     for _ in 0..rounds() {
         fill().await;
+        endpoint.seen().sends = 0;
         let gateway = world.start("").await;
         endpoint.await_count(count).await;
-        rates.push(endpoint.take_rate());
-        memories.push(usage(gateway.pid()).1);
+        let (rate, (cpu, memory), sends) = (endpoint.take_rate(), usage(gateway.pid()), endpoint.seen().sends);
         gateway.stop().await;
         fill().await;
-        ceilings.push(plain::ceiling_of(world, &names, count / queues).await);
+        let ceiling = plain::ceiling_of(world, &names, count / queues).await;
+        results.push([rate, cpu * 1e6 / count as f64, memory, count as f64 / sends as f64, ceiling]);
     }
-    let [rate, ceiling, memory] = [rates, ceilings, memories].map(median);
-    format!("{rate:.0} a second, {memory:.0} MiB; sending nothing, {ceiling:.0}")
+    let [rate, cpu, memory, fill, ceiling] =
+        [0, 1, 2, 3, 4].map(|at| median(results.iter().map(|figures| figures[at]).collect()));
+    format!("{rate:.0} a second, {cpu:.1} µs, {memory:.0} MiB, {fill:.2} a call; sending nothing, {ceiling:.0}")
 }
 
 async fn idle(world: &World) {

@@ -14,7 +14,7 @@ import software.amazon.awssdk.http.apache.ApacheHttpClient;
 import software.amazon.awssdk.services.sqs.SqsClient;
 
 public class Bridge {
-  static final int SENDERS = Integer.getInteger("senders", 128);
+  static final int SENDERS = 128;
 
   public static void main(String[] arguments) throws Exception {
     var sqs = SqsClient.builder()

@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use lapin::{Channel, Confirmation, options::BasicPublishOptions};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::{
     connect::{Connector, Link},
     convert,
 };
 use crate::message::Message;
+
+/// The most calls with `mandatory` that are under way at once.
+const OWN_CHANNELS: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PublishError {
@@ -26,12 +29,17 @@ pub enum PublishError {
 
 pub struct Publisher {
     link: Link,
-    channel: Mutex<Option<Channel>>,
+    shared: Mutex<Option<Channel>>,
+    /// lapin gives a return to whichever confirm on its channel comes next. So each call that can get
+    /// a return has a channel to itself.
+    idle: Mutex<Vec<Channel>>,
+    turns: Semaphore,
 }
 
 impl Publisher {
     pub fn new(connector: &Arc<Connector>, purpose: &'static str) -> Self {
-        Self { link: Link::new(connector, purpose), channel: Mutex::default() }
+        let (link, turns) = (Link::new(connector, purpose), Semaphore::new(OWN_CHANNELS));
+        Self { link, shared: Mutex::default(), idle: Mutex::default(), turns }
     }
 
     /// Whether a memory or disk alarm has stopped its publishes.
@@ -39,24 +47,34 @@ impl Publisher {
         self.link.is_blocked()
     }
 
-    /// Connects, so that a caller can find out before it takes a message from elsewhere.
-    pub async fn ready(&self) -> anyhow::Result<(Channel, usize)> {
+    /// Connects, so that a caller can find out before it takes a message from elsewhere. Gives the largest frame.
+    pub async fn ready(&self) -> anyhow::Result<usize> {
         let connection = self.link.connection().await?;
         // Publishes would pile up in memory for as long as the alarm lasts.
         anyhow::ensure!(
             !connection.status().blocked(),
             "RabbitMQ is blocking publishers, because of a memory or disk alarm"
         );
-        let mut slot = self.channel.lock().await;
-        let channel = match slot.take().filter(|channel| channel.status().connected()) {
-            Some(channel) => channel,
-            None => {
-                let channel = self.link.channel(None).await?;
-                self.link.timed(channel.confirm_select(Default::default())).await?;
-                channel
-            }
-        };
-        Ok((slot.insert(channel).clone(), connection.configuration().frame_max() as usize))
+        Ok(connection.configuration().frame_max() as usize)
+    }
+
+    async fn channel(&self, is_own: bool) -> anyhow::Result<Channel> {
+        if is_own {
+            let idle = self.idle.lock().await.pop();
+            return self.reuse_or_open(idle).await;
+        }
+        let mut shared = self.shared.lock().await;
+        let channel = self.reuse_or_open(shared.take()).await?;
+        Ok(shared.insert(channel).clone())
+    }
+
+    async fn reuse_or_open(&self, channel: Option<Channel>) -> anyhow::Result<Channel> {
+        if let Some(channel) = channel.filter(|channel| channel.status().connected()) {
+            return Ok(channel);
+        }
+        let channel = self.link.channel(None).await?;
+        self.link.timed(channel.confirm_select(Default::default())).await?;
+        Ok(channel)
     }
 
     /// Publishes in order, and returns once the broker has confirmed or refused each message.
@@ -66,11 +84,12 @@ impl Publisher {
         messages: &[Message],
         mandatory: bool,
     ) -> Vec<Result<(), PublishError>> {
-        let ready = self.ready().await;
+        let _turn = if mandatory { self.turns.acquire().await.ok() } else { None };
+        let ready = async { anyhow::Ok((self.ready().await?, self.channel(mandatory).await?)) }.await;
         let mut pending = Vec::new();
         for message in messages {
             let sent = async {
-                let (channel, frame_max) = ready.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+                let (frame_max, channel) = ready.as_ref().map_err(|error| anyhow!("{error:#}"))?;
                 let parts = convert::short(&message.routing_key)
                     .and_then(|key| Ok((key, convert::properties(message, *frame_max)?)));
                 let (key, properties) = parts.map_err(PublishError::Unsendable)?;
@@ -92,6 +111,10 @@ impl Publisher {
                 .iter_mut()
                 .filter(|result| result.is_ok())
                 .for_each(|result| *result = Err(PublishError::Unroutable));
+        }
+        // After a failure, a late return could still come on it.
+        if mandatory && results.iter().all(Result::is_ok) {
+            self.idle.lock().await.extend(ready.map(|(_, channel)| channel));
         }
         results
     }

@@ -1,7 +1,11 @@
 //! From SQS back into RabbitMQ: rollbacks and early producers.
 
 use aws_sdk_sns::types::MessageAttributeValue;
-use hopgate::message::{Field, Property, Value, Width};
+use futures_util::future::join_all;
+use hopgate::{
+    message::{Field, Message, Property, Value, Width},
+    rabbitmq::Publisher,
+};
 
 use crate::support::*;
 
@@ -51,6 +55,20 @@ async fn a_rollback_followed_at_once_by_a_cutover_loses_nothing() {
         assert!(order.is_empty() || Load::overtaken(&bodies, 2) == 0, "{bodies:?}");
         assert_eq!(world.status().await["warnings"], json!([]));
     }
+}
+
+#[tokio::test]
+async fn what_reaches_no_queue_is_never_taken_for_confirmed_beside_other_batches() {
+    let world = World::new().await;
+    world.queue("q").await;
+    let publisher = Publisher::new(&world.as_hopgate().connector, "test");
+    let batch = async |number: usize| {
+        let (queue, is_routed) = [("q", true), ("deleted", false)][number % 2];
+        let messages = vec![Message { routing_key: queue.into(), ..Message::default() }; 10];
+        let results = publisher.publish_all("", &messages, true).await;
+        assert!(results.iter().all(|result| result.is_ok() == is_routed), "{queue}: {results:?}");
+    };
+    join_all((0..1000).map(&batch)).await;
 }
 
 #[tokio::test]

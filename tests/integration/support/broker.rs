@@ -251,7 +251,7 @@ impl World {
         eventually(&format!("{queue} holds {count}"), async || self.ready(queue).await == count).await;
     }
 
-    fn as_hopgate(&self) -> Broker {
+    pub fn as_hopgate(&self) -> Broker {
         let mapping = Mapping::parse("", &format!("rabbitmq: {{url: '{}'}}", self.url(self.port)), &|_| None).unwrap();
         Broker::new(&mapping.rabbitmq, Names::default()).unwrap()
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Instant};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use futures_util::FutureExt;
 use serde::Serialize;
 
@@ -20,12 +20,12 @@ use crate::{
     mapping::{Paths, Side, Stage},
     message::Delivery,
     plan::Applied,
-    problem::one_line,
+    problem::{Problem, one_line},
     rabbitmq::{Inlet, Lock, Publisher},
     request::Entry,
 };
 
-/// The messages of one round: at first, and at most. It grows only as far as the messages so far fit in `ROUND_BYTES`.
+/// The messages of one round: at first, and at most. It grows only as far as they are likely to fit in `ROUND_BYTES`.
 const FIRST_ROUND: usize = 10;
 const LARGEST_ROUND: usize = 1000;
 const ROUND_BYTES: usize = 32 << 20;
@@ -45,6 +45,7 @@ struct Reader {
     /// The sum of its consumers' prefetches, less what they are known to hold.
     room: usize,
     round: usize,
+    /// The largest body so far, or the queue's mean if that is more.
     largest: usize,
 }
 
@@ -62,6 +63,10 @@ impl Reader {
             self.largest = self.largest.max(delivery.raw.body.len());
             deliveries.push(delivery);
         }
+        if deliveries.is_empty() && wanted > 0 {
+            let stalled = Problem::new("RabbitMQ has stopped delivering the parked messages", "run the command again");
+            ensure!(self.inlet.counts(&self.queue).await?.ready == 0, stalled);
+        }
         self.unread -= deliveries.len();
         self.round = (self.round * 4).min(ROUND_BYTES / self.largest.max(1)).clamp(1, LARGEST_ROUND);
         Ok(deliveries)
@@ -75,7 +80,9 @@ impl Migration {
         let (queue, applied) = (self.broker.names.parked(), &self.broker.store().load().await?.applied);
         let unread = self.broker.admin.counts(&queue).await?.unwrap_or_default().ready as usize;
         let (inlet, paths) = (self.broker.admin.inlet().await?, Paths::new(&applied.layout));
-        let mut reader = Reader { inlet, queue, unread, room: 0, round: FIRST_ROUND, largest: 0 };
+        let mean_size = self.broker.management.queue(&queue).await?.and_then(|queue| queue.mean_size());
+        let largest = mean_size.unwrap_or(0) as usize;
+        let mut reader = Reader { inlet, queue, unread, room: 0, round: FIRST_ROUND, largest };
         let publisher = Publisher::new(&self.broker.connector, "replay");
         let (mut result, mut ledger) = (Replayed::default(), Ledger::default());
         self.progress.begin("Replaying", unread);

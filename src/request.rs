@@ -123,6 +123,11 @@ impl Failure {
     pub fn is_not_found(&self) -> bool {
         ["NotFound", "NonExistentQueue", "QueueDoesNotExist"].iter().any(|code| self.code.ends_with(code))
     }
+
+    /// Whether the same call may work a little later.
+    pub fn may_pass(&self) -> bool {
+        matches!(self.kind, FailureKind::Transient | FailureKind::Throttled)
+    }
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ use crate::{
     mapping::{AwsSettings, Delays},
     plan::Account,
     problem::Problem,
-    request::{Failure, FailureKind},
+    request::Failure,
 };
 
 /// Attempts at a call that is not a send. Sends are retried for as long as it takes.
@@ -179,7 +179,7 @@ where
             Err(error) => Failure::of(action, resource, &error),
         };
         failures += 1;
-        if failures == ATTEMPTS || !matches!(failure.kind, FailureKind::Transient | FailureKind::Throttled) {
+        if failures == ATTEMPTS || !failure.may_pass() {
             return Err(failure);
         }
         tokio::time::sleep(backoff.delay(failures, &mut fastrand::Rng::new())).await;

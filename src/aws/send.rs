@@ -42,13 +42,26 @@ impl Aws {
         }
     }
 
-    /// Makes one attempt at any number of entries. A FIFO queue gets them in order.
+    /// Makes one attempt at any number of entries. A FIFO queue gets them in order, and so none after
+    /// a batch in which one should be tried again.
     pub async fn send_all(&self, account: &Account, queue: &str, entries: &[Entry]) -> Vec<Result<(), Failure>> {
         let (target, mut batcher) = (&Target::Queue(queue.into()), Batcher::new(SQS_MAX_BYTES, Duration::ZERO));
         entries.iter().for_each(|entry| batcher.push(entry, entry.envelope.size(), Instant::now()));
         let batches = std::iter::from_fn(|| Some(batcher.pop()).filter(|batch| !batch.is_empty()));
-        let sends = Vec::from_iter(batches.map(|batch| self.send_or_split(account, target, batch)));
-        stream::iter(sends).buffered(if queue.ends_with(".fifo") { 1 } else { BATCHES_AT_ONCE }).concat().await
+        if !queue.ends_with(".fifo") {
+            let sends = Vec::from_iter(batches.map(|batch| self.send_or_split(account, target, batch)));
+            return stream::iter(sends).buffered(BATCHES_AT_ONCE).concat().await;
+        }
+        let mut results = Vec::<Result<(), Failure>>::new();
+        for batch in batches {
+            results.extend(self.send_or_split(account, target, batch).await);
+            let mut failures = results.iter().filter_map(|result| result.as_ref().err());
+            if let Some(failure) = failures.find(|failure| failure.kind != FailureKind::BadMessage).cloned() {
+                results.resize(entries.len(), Err(failure));
+                break;
+            }
+        }
+        results
     }
 
     /// If AWS refuses the whole request because of one entry, each gets a request to itself.

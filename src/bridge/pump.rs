@@ -21,6 +21,8 @@ use crate::{
 const HIDE: Duration = Duration::from_secs(30);
 /// The readers that all the pumps of a process may add to their first ones. Each has one call in flight.
 static SPARE_READERS: Semaphore = Semaphore::const_new(192);
+/// A reader of larger batches counts as several, which bounds their memory.
+const BYTES_PER_READER: usize = 256 * 1024;
 /// So a small backlog makes few calls that find nothing.
 const FULL_BATCHES_PER_READER: usize = 3;
 
@@ -45,6 +47,7 @@ pub struct Pump<'a> {
 #[derive(Default)]
 pub struct Pumped {
     pub received: usize,
+    bytes: usize,
     pub moved: usize,
     /// Those among them whose time had run out, and which the broker has expired.
     pub expired: usize,
@@ -75,15 +78,18 @@ impl Pump<'_> {
         let read = |spare: Option<SemaphorePermit<'static>>| async move { (self.once(poll).await, spare) };
         let (mut reading, mut full_batches) = (FuturesUnordered::from_iter((0..readers).map(|_| read(None))), 0);
         while let Some((result, spare)) = reading.next().await {
-            let received = result.as_ref().map_or(0, |pumped| pumped.received);
-            if !goes_on(result) || spare.is_some() && received < MAX_BATCH_ENTRIES / 2 {
+            let (received, bytes) = result.as_ref().map_or((0, 0), |pumped| (pumped.received, pumped.bytes));
+            let weight = u32::try_from(1 + bytes / BYTES_PER_READER).unwrap_or(u32::MAX);
+            let spare_reader = || SPARE_READERS.try_acquire_many(weight).ok().map(|spare| read(Some(spare)));
+            let was_spare = spare.map(drop).is_some();
+            if !goes_on(result) || was_spare && received < MAX_BATCH_ENTRIES / 2 {
                 continue;
             }
-            reading.push(read(spare));
+            reading.extend(if was_spare { spare_reader() } else { Some(read(None)) });
             full_batches += usize::from(received == MAX_BATCH_ENTRIES);
             if full_batches == FULL_BATCHES_PER_READER {
                 full_batches = 0;
-                reading.extend(SPARE_READERS.try_acquire().ok().map(|spare| read(Some(spare))));
+                reading.extend(spare_reader());
             }
         }
     }
@@ -113,7 +119,7 @@ impl Pump<'_> {
             Destination::Exchange(publisher, exchange) => {
                 let (rebuilt, messages): (Vec<_>, Vec<_>) = self
                     .rebuild_all(&meant, Format::default(), &mut left)
-                    .await
+                    .await?
                     .into_iter()
                     .map(|(one, rebuilt)| (one, returned::shelter_user_id(rebuilt.message)))
                     .unzip();
@@ -125,7 +131,7 @@ impl Pump<'_> {
                     (one, Rebuilt { message, deadline })
                 };
                 let (rebuilt, messages): (Vec<_>, Vec<_>) =
-                    self.rebuild_all(&meant, format, &mut left).await.into_iter().map(with_deadline).unzip();
+                    self.rebuild_all(&meant, format, &mut left).await?.into_iter().map(with_deadline).unzip();
                 let results;
                 (results, expired) = way_back.publish_all(publisher, messages, format).await?;
                 Vec::from_iter(rebuilt.into_iter().zip(results))
@@ -134,7 +140,7 @@ impl Pump<'_> {
                 let (outdated, current): (Vec<_>, Vec<_>) =
                     meant.iter().partition(|one| format.differs_from(&one.envelope));
                 let mut ready = Vec::from_iter(current.into_iter().map(|one: &Received| (one, one.envelope.clone())));
-                for (one, Rebuilt { message, deadline }) in self.rebuild_all(&outdated, format, &mut left).await {
+                for (one, Rebuilt { message, deadline }) in self.rebuild_all(&outdated, format, &mut left).await? {
                     let room = Room { max_bytes: SQS_MAX_BYTES, bucket: None };
                     match format
                         .encode(&message, &Sending { to: &[], queue, is_filtered: false, pins: &[], deadline, room })
@@ -163,20 +169,28 @@ impl Pump<'_> {
             self.aws.hide(self.account, self.queue, &again, HIDE / 3).await?;
             return Err(error.into());
         }
-        Ok(Pumped { received: received.len(), moved: confirmed.len(), expired, left })
+        let bytes = received.iter().map(|one| one.envelope.body_size()).fold(0, usize::saturating_add);
+        Ok(Pumped { received: received.len(), bytes, moved: confirmed.len(), expired, left })
     }
 
-    /// Those that cannot be rebuilt are left.
+    /// Those that cannot be rebuilt are left. But if S3 fails for now, the next of a FIFO group must not go first.
     async fn rebuild_all<'r>(
         &self,
         received: &[&'r Received],
         format: Format,
         left: &mut Vec<Left>,
-    ) -> Vec<(&'r Received, Rebuilt)> {
-        let results = received.iter().zip(join_all(received.iter().map(|one| self.rebuild(one, format))).await);
-        results
-            .filter_map(|(one, result)| Some((*one, result.map_err(|why| left.push(leave(one, Some(why)))).ok()?)))
-            .collect()
+    ) -> anyhow::Result<Vec<(&'r Received, Rebuilt)>> {
+        let (results, mut rebuilt) = (join_all(received.iter().map(|one| self.rebuild(one, format))).await, Vec::new());
+        for (one, result) in received.iter().zip(results) {
+            match result {
+                Ok(message) => rebuilt.push((*one, message)),
+                Err(why) if one.group.is_some() && why.downcast_ref().is_some_and(Failure::may_pass) => {
+                    return Err(why);
+                }
+                Err(why) => left.push(leave(one, Some(why))),
+            }
+        }
+        Ok(rebuilt)
     }
 
     async fn rebuild(&self, received: &Received, format: Format) -> anyhow::Result<Rebuilt> {

@@ -58,6 +58,12 @@ impl Envelope {
         Ok((envelope, Some((claim, body))))
     }
 
+    /// The bytes of the body, here or in S3.
+    pub fn body_size(&self) -> usize {
+        let claimed = |size: &Data| str::from_utf8(size.bytes()).ok()?.parse().ok();
+        self.attribute(attribute::CLAIM_SIZE).and_then(claimed).unwrap_or(self.body.len())
+    }
+
     /// Where the body is, if it is in S3.
     pub fn claim(&self) -> Option<Claim> {
         self.attribute(attribute::CLAIM_SIZE)?;

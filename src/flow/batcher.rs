@@ -12,6 +12,8 @@ use std::{
 use crate::contract::MAX_BATCH_ENTRIES;
 
 const BACKLOG_LINGER: Duration = Duration::from_secs(1);
+/// Other consumers may get the backlog, so it is expected for only this long.
+const BACKLOG_PATIENCE: Duration = Duration::from_secs(30);
 /// Fewer messages than this are ordinary traffic.
 const LEAST_BACKLOG: u64 = 2 * MAX_BATCH_ENTRIES as u64;
 
@@ -20,22 +22,22 @@ pub struct Batcher<T> {
     waiting: VecDeque<(T, usize, Instant)>,
     max_bytes: usize,
     linger: Duration,
-    /// How much of a backlog is still to come.
-    expected: u64,
+    /// How much of a backlog is still to come, and until when.
+    expected: Option<(u64, Instant)>,
 }
 
 impl<T> Batcher<T> {
     pub fn new(max_bytes: usize, linger: Duration) -> Self {
-        Self { waiting: VecDeque::new(), max_bytes, linger, expected: 0 }
+        Self { waiting: VecDeque::new(), max_bytes, linger, expected: None }
     }
 
-    /// The entries may go elsewhere, so the first batch that waits for them in vain ends the expectation.
-    pub fn expect(&mut self, backlog: u64) {
-        self.expected = if backlog < LEAST_BACKLOG { 0 } else { backlog };
+    pub fn expect(&mut self, backlog: u64, now: Instant) {
+        self.expected = (backlog >= LEAST_BACKLOG).then_some((backlog, now + BACKLOG_PATIENCE));
     }
 
     pub fn push(&mut self, entry: T, size: usize, now: Instant) {
-        self.expected = self.expected.saturating_sub(1);
+        self.expected =
+            self.expected.filter(|&(left, until)| left > 1 && now < until).map(|(left, until)| (left - 1, until));
         self.waiting.push_back((entry, size, now + self.linger));
     }
 
@@ -47,21 +49,14 @@ impl<T> Batcher<T> {
     /// When the next batch is due, or `None` if nothing waits.
     pub fn due(&self, now: Instant) -> Option<Instant> {
         let (_, size, due) = self.waiting.front()?;
-        let waits_longer = self.expected > 0 && *size < self.max_bytes;
+        let waits_longer = self.expected.is_some() && *size < self.max_bytes;
         let longer = if waits_longer { BACKLOG_LINGER.saturating_sub(self.linger) } else { Duration::ZERO };
-        Some(if self.is_full() { now } else { *due + longer })
-    }
-
-    fn is_full(&self) -> bool {
         let count = self.fitting();
-        count == MAX_BATCH_ENTRIES || count < self.waiting.len()
+        Some(if count == MAX_BATCH_ENTRIES || count < self.waiting.len() { now } else { *due + longer })
     }
 
     /// The next batch, whether or not it is due.
     pub fn pop(&mut self) -> Vec<T> {
-        if !self.is_full() {
-            self.expected = 0;
-        }
         self.waiting.drain(..self.fitting()).map(|(entry, ..)| entry).collect()
     }
 
@@ -106,16 +101,17 @@ mod tests {
     }
 
     #[test]
-    fn a_batch_waits_for_the_rest_of_a_backlog_but_only_once_in_vain() {
+    fn a_batch_waits_for_the_rest_of_a_backlog_but_not_for_ever() {
         for (backlog, arriving, wait) in [(25, 23, BACKLOG_LINGER), (25, 25, LINGER), (5, 3, LINGER)] {
             let (now, mut batcher) = (Instant::now(), Batcher::new(100, LINGER));
-            batcher.expect(backlog);
+            batcher.expect(backlog, now);
             (0..arriving).for_each(|entry| batcher.push(entry, 1, now));
             (0..arriving / 10).for_each(|_| assert_eq!((batcher.due(now), batcher.pop().len()), (Some(now), 10)));
             assert_eq!(batcher.due(now), Some(now + wait));
             batcher.pop();
-            batcher.push(0, 1, now);
-            assert_eq!(batcher.due(now), Some(now + LINGER));
+            let later = now + BACKLOG_PATIENCE;
+            batcher.push(0, 1, later);
+            assert_eq!(batcher.due(later), Some(later + LINGER));
         }
     }
 

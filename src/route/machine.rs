@@ -190,9 +190,7 @@ impl Machine {
             (Event::Counters(counts), _) => self.share.iter_mut().for_each(|share| share.counters(counts, now)),
             (Event::Backlog(ready), _) => match &mut self.share {
                 Some(share) => share.backlog(ready, now),
-                // In an ordered backlog, the rest may be waiting for what is in the batch.
-                None if self.route.order_by.is_none() => self.pipeline.expect(ready),
-                None => {}
+                None => self.pipeline.expect(ready, now),
             },
             (Event::Stop, _) => _ = self.stop_by.get_or_insert(now + self.shared.settings.drain_timeout),
             (Event::Opened(opened), Opening) => self.opened(opened, now),

@@ -17,6 +17,7 @@ use super::{
     spec::{Role, Route},
 };
 use crate::{
+    contract::MAX_BATCH_ENTRIES,
     envelope::{Deadline, Envelope, Identity, Parked, Room, Upload, digest, returned},
     flow::{Ack, Batcher, Budget, Lanes, Ledger},
     format::Sending,
@@ -360,8 +361,12 @@ impl Pipeline {
         self.dedup().inspect(|dedup| dedup.expect_no_redelivery(self.source));
     }
 
-    pub fn expect(&mut self, backlog: u64) {
-        self.batcher.expect(backlog);
+    /// Lets batches wait for this many messages, unless those could be waiting for the batch: behind
+    /// their key, or behind a small prefetch.
+    pub fn expect(&mut self, backlog: u64, now: Instant) {
+        if self.route.order_by.is_none() && usize::from(self.shared.settings.prefetch.get()) >= MAX_BATCH_ENTRIES {
+            self.batcher.expect(backlog, now);
+        }
     }
 
     pub fn next_batch(&mut self) -> Vec<Outgoing> {

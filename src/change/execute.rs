@@ -94,6 +94,10 @@ impl<S: Systems> Execution<'_, S> {
             renewed.iter().for_each(|ends| applied.subscribed.set(ends, now));
             refiltered.iter().for_each(|ends| applied.refiltered.set(ends, now));
         };
+        // A gateway knows of a repair only by its date, which counts whole seconds.
+        if renewed.iter().any(|ends| self.state.applied.subscribed.get(ends) == Some(self.systems.now())) {
+            self.systems.sleep(Duration::from_secs(1)).await;
+        }
         date(&mut self.state.applied, self.systems.now());
         if self.state.revision > 0 {
             self.systems.save(self.state).await?;

@@ -21,7 +21,7 @@ use crate::{
     message::Delivery,
     plan::Applied,
     problem::{Problem, one_line},
-    rabbitmq::{Inlet, Lock, Publisher},
+    rabbitmq::{Consumer, Inlet, Lock, Publisher},
     request::Entry,
 };
 
@@ -40,6 +40,7 @@ pub struct Replayed {
 /// Reads each message of the parking queue once. What is not acked is held until the channel closes.
 struct Reader {
     inlet: Inlet,
+    consumers: Vec<Consumer>,
     queue: String,
     unread: usize,
     /// The sum of its consumers' prefetches, less what they are known to hold.
@@ -55,7 +56,7 @@ impl Reader {
         let (wanted, mut deliveries) = (self.round.min(self.unread), Vec::new());
         // Another consumer, since a prefetch cannot be raised, and a cancel makes old brokers repeat.
         if wanted > self.room {
-            self.inlet.consume(&self.queue, (wanted - self.room) as u16, false).await?;
+            self.consumers.push(self.inlet.consume(&self.queue, (wanted - self.room) as u16, false).await?);
             self.room = wanted;
         }
         while deliveries.len() < wanted {
@@ -82,7 +83,7 @@ impl Migration {
         let (inlet, paths) = (self.broker.admin.inlet().await?, Paths::new(&applied.layout));
         let mean_size = self.broker.management.queue(&queue).await?.and_then(|queue| queue.mean_size());
         let largest = mean_size.unwrap_or(0) as usize;
-        let mut reader = Reader { inlet, queue, unread, room: 0, round: FIRST_ROUND, largest };
+        let mut reader = Reader { inlet, consumers: Vec::new(), queue, unread, room: 0, round: FIRST_ROUND, largest };
         let publisher = Publisher::new(&self.broker.connector, "replay");
         let (mut result, mut ledger) = (Replayed::default(), Ledger::default());
         self.progress.begin("Replaying", unread);
@@ -107,8 +108,10 @@ impl Migration {
                 reader.inlet.ack(ack).await?;
             }
         }
-        // A round trip to the queue, so that it has the last acks before the channel closes.
-        reader.inlet.counts(&reader.queue).await.ok();
+        // A busy quorum queue's channel keeps acks back. A cancel passes them on, and a close drops them.
+        for consumer in reader.consumers {
+            reader.inlet.cancel(consumer).await?;
+        }
         reader.inlet.close().await;
         Ok(result)
     }

@@ -116,7 +116,7 @@ pub async fn verify(context: &Context, max_probes: usize) -> anyhow::Result<Exit
 pub async fn status(context: &Context, selection: &Selection, watch: bool, check: bool) -> anyhow::Result<Exit> {
     let out = &context.out;
     let migration = context.migration().await?;
-    let only = Some(selection.or_all(&migration.mapping.layout)?).filter(|_| !selection.is_empty());
+    let only = (!selection.is_empty()).then_some(selection.or_all(&migration.mapping.layout)?);
     if !watch {
         let status = migration.status(only.as_ref(), None).await?;
         out.result(&status, || render::status(&status))?;

@@ -1,7 +1,5 @@
 """A RabbitMQ node or cluster, with the management, TLS and MQTT listeners that tests use."""
 
-from __future__ import annotations
-
 import base64
 import json
 import os

@@ -1,7 +1,5 @@
 """A small shop moves from RabbitMQ to SQS while orders keep coming. Run it with `make demo`."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import shutil

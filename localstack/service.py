@@ -1,7 +1,5 @@
 """A server process that can be found again, and stopped, by a later command."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -32,7 +30,7 @@ class Service:
         """The live process, if it is still the one that was started."""
         try:
             pid, started = (self.folder / "process").read_text().split(" ", 1)
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return None
         return int(pid) if start_time(int(pid)) == started else None
 

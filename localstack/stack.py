@@ -9,8 +9,6 @@ localstack/stack.py crash N   kill broker node N, from 0, and keep its data
 localstack/stack.py down      stop everything, and forget its data
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import fcntl

@@ -188,6 +188,20 @@ async fn a_long_replay_keeps_the_order_and_passes_what_must_stay() {
 }
 
 #[tokio::test]
+async fn a_replay_to_a_fifo_queue_holds_back_the_batches_behind_a_failed_entry() {
+    let world = World::new().await;
+    world.proxy.absorb(1);
+    world.apply(&(world.simple("classic", "100%").await + "    order_by: routing_key\n")).await;
+    world.park((0..50).map(|number| (&["q"][..], number.to_string()))).await;
+    world.proxy.inject(Fault::FailEntry("19", 1));
+    world.hopgate("parked replay --yes").await.expect(3, "Replayed 19 messages; 31 still parked");
+    world.await_ready("hopgate.parked", 31).await;
+    world.hopgate("parked replay --yes").await.ok();
+    let sent = Vec::from_iter(world.proxy.state().accepted.iter().map(|(_, body, _)| body.clone()));
+    assert_eq!(sent, Vec::from_iter((0..50).map(|number| number.to_string())));
+}
+
+#[tokio::test]
 async fn a_parked_message_stays_parked_whatever_its_properties() {
     let world = World::new().await;
     let _gateway = world.run(&world.simple("classic", "sqs").await).await;

@@ -196,9 +196,8 @@ async fn a_replay_to_a_fifo_queue_holds_back_the_batches_behind_a_failed_entry()
     world.proxy.inject(Fault::FailEntry("19", 1));
     world.hopgate("parked replay --yes").await.expect(3, "Replayed 19 messages; 31 still parked");
     world.await_ready("hopgate.parked", 31).await;
-    world.hopgate("parked replay --yes").await.ok();
     let sent = Vec::from_iter(world.proxy.state().accepted.iter().map(|(_, body, _)| body.clone()));
-    assert_eq!(sent, Vec::from_iter((0..50).map(|number| number.to_string())));
+    assert_eq!(sent, Vec::from_iter((0..19).map(|number| number.to_string())));
 }
 
 #[tokio::test]

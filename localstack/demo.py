@@ -10,8 +10,9 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 import boto3
 import pika
@@ -45,26 +46,31 @@ def running(work: Worker) -> Iterator[None]:
 
 
 def producer(stop: threading.Event) -> None:
-    with pika.BlockingConnection(pika.URLParameters(URL)) as connection:
+    with pika.Connection(pika.URLParameters(URL)) as connection:
         channel = connection.channel()
-        channel.confirm_delivery()
+        confirms = threading.Semaphore(0)
+        channel.confirm_delivery(lambda _: confirms.release())
         for number, key in enumerate(itertools.cycle(KEYS)):
             if stop.wait(0.04):
                 return
-            channel.basic_publish("orders", key, str(number), mandatory=True)
+            channel.basic_publish("orders", key, str(number))
+            confirms.acquire()
             published.append(key)
 
 
 def old_consumer(queue: str) -> Worker:
     def work(stop: threading.Event) -> None:
-        with pika.BlockingConnection(pika.URLParameters(URL)) as connection:
+        with pika.Connection(pika.URLParameters(URL)) as connection:
             channel = connection.channel()
-            for method, _, body in channel.consume(queue, inactivity_timeout=0.2):
-                if method:
+            inbox: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
+            channel.basic_consume(
+                queue, lambda _channel, method, _, body: inbox.put((method.delivery_tag, body))
+            )
+            while not stop.is_set():
+                with suppress(Empty):
+                    tag, body = inbox.get(timeout=0.2)
                     handled[queue, "RabbitMQ"].append(int(body))
-                    channel.basic_ack(method.delivery_tag)
-                if stop.is_set():
-                    return
+                    channel.basic_ack(tag)
 
     return work
 
@@ -94,7 +100,7 @@ def shop() -> Iterator[None]:
     control("add_vhost", VHOST)
     try:
         control("set_permissions", "--vhost", VHOST, "guest", ".*", ".*", ".*")
-        with pika.BlockingConnection(pika.URLParameters(URL)) as connection:
+        with pika.Connection(pika.URLParameters(URL)) as connection:
             channel = connection.channel()
             channel.exchange_declare("orders", "topic", durable=True)
             for queue, key in BINDINGS.items():

@@ -154,7 +154,7 @@ async fn viewers_of_the_board_add_no_calls() {
 #[ignore = "takes minutes"]
 async fn three_replicas_check_three_hundred_queues_within_the_quotas() {
     let world = World::new().await;
-    let mut mapping = "  region: eu-west-3\n  delays: {filter: 0s}\nexchanges:\n".to_owned();
+    let mut mapping = "  region: eu-west-3\n  emulator: false\n  delays: {filter: 0s}\nexchanges:\n".to_owned();
     for at in 0..30 {
         world.exchange(&format!("x{at}"), "fanout").await;
         mapping += &format!("  x{at}: {{type: fanout}}\n");

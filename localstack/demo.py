@@ -54,7 +54,8 @@ def producer(stop: threading.Event) -> None:
             if stop.wait(0.04):
                 return
             channel.basic_publish("orders", key, str(number))
-            confirms.acquire()
+            if not confirms.acquire(timeout=30):
+                raise TimeoutError(f"RabbitMQ did not confirm order {number}")
             published.append(key)
 
 

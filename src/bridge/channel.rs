@@ -145,7 +145,8 @@ impl Channel {
             never = self.watch_lease(lease) => match never {},
             Err(error) = self.watch_queue(&has_consumed) => return Err(error),
         }
-        // A round trip to the queue, so that it has the last acks before the channel closes.
+        // A round trip to the queue, so that it has the last acks before the channel closes. A quorum queue
+        // that is far behind can still miss some. A cancel would pass those on, but a tap would then look drained.
         let _ = inlet.counts(&self.route.queue).await;
         inlet.close().await;
         Ok(())
